@@ -1,0 +1,274 @@
+"""The GRPO loss fused with the lm_head: hidden states in, loss and gradients out.
+
+For each completion token, with logp = log softmax(hidden @ weight.T / temperature)[target]:
+
+    ratio = exp(logp - old_logp)
+    kl    = exp(ref_logp - logp) - (ref_logp - logp) - 1                        (the k3 estimate)
+    loss  = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) + beta * kl
+
+The loss sees a token's logits only through logp, so their gradient is one scalar times
+(one-hot - softmax). We compute a chunk of logits, overwrite it with its own gradient, and
+multiply that into the gradients of hidden and weight at once. That takes three matmuls where
+recomputing the logits takes four, and the tokens x vocabulary matrix never exists.
+
+Departure from the formula: both log-ratios are capped at MAX_LOG_RATIO before exp.
+This file needs only torch. Without Triton or a GPU, the row kernel's PyTorch twin runs.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = None
+
+MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
+BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
+GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time
+
+
+@dataclass(frozen=True)
+class Objective:
+    temperature: float = 1.0
+    clip: float = 0.2
+    beta: float = 0.001
+
+
+class Tokens(NamedTuple):
+    """What the loss needs to know about each of N tokens. Every tensor is [N]."""
+
+    targets: Tensor
+    advantages: Tensor
+    old_logprobs: Tensor | None = None  # None: on-policy, so the ratio is 1
+    ref_logprobs: Tensor | None = None  # None: no KL term
+    mask: Tensor | None = None  # None: every token counts
+
+
+class Loss(NamedTuple):
+    """Only `loss` carries a gradient. The scalars are sums over tokens divided by `num_tokens`."""
+
+    loss: Tensor
+    logprobs: Tensor  # [N]
+    entropy: Tensor
+    kl: Tensor
+    clip_share: Tensor
+
+
+def token_loss(logp: Tensor, tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
+    """The formula above, from logprobs: each token's loss, its KL, and whether it was clipped."""
+    old = logp.detach() if tokens.old_logprobs is None else tokens.old_logprobs
+    ref = logp.detach() if tokens.ref_logprobs is None else tokens.ref_logprobs
+    ratio = (logp - old).clamp(max=MAX_LOG_RATIO).exp()
+    free = ratio * tokens.advantages
+    bounded = ratio.clamp(1 - objective.clip, 1 + objective.clip) * tokens.advantages
+    clipped = bounded < free
+    drift = (ref - logp).clamp(max=MAX_LOG_RATIO)
+    kl = drift.exp() - drift - 1
+    return objective.beta * kl - torch.where(clipped, bounded, free), kl, clipped
+
+
+def unfused_loss(logits: Tensor, tokens: Tokens, objective: Objective, num_tokens: int | None = None) -> Loss:
+    """The plain way, from all [N, V] logits. For models whose head is more than a matmul."""
+    tokens = _neutralise_padding(tokens)
+    all_logp = (logits.float() / objective.temperature).log_softmax(-1)
+    logp = all_logp.gather(1, tokens.targets[:, None])[:, 0]
+    entropy = torch.special.entr(all_logp.detach().exp()).sum(-1)
+    loss, kl, clipped = token_loss(logp, tokens, objective)
+    return _average(torch.stack([loss, logp, entropy, kl, clipped]), tokens, num_tokens)
+
+
+def grpo_loss(
+    hidden: Tensor,  # [N, H]; the matmuls run in its dtype
+    weight: Tensor,  # [V, H]; may be an fp32 master weight beside bf16 hidden states
+    tokens: Tokens,
+    objective: Objective,
+    num_tokens: int | None = None,  # the divisor; give the whole batch's count when micro-batching
+    chunk: int | None = None,
+) -> Loss:
+    """The same values and gradients as `unfused_loss(hidden @ weight.T, ...)`."""
+    wants_grad = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    tokens = _neutralise_padding(tokens)
+    return Loss(*_FusedLoss.apply(hidden, weight, tokens, objective, num_tokens, chunk, wants_grad))
+
+
+@torch.no_grad()
+def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """Logprobs [N] for an old or reference policy, rounded exactly as `grpo_loss` rounds them."""
+    tokens = Tokens(targets, torch.zeros_like(targets))
+    return grpo_loss(hidden, weight, tokens, Objective(temperature)).logprobs
+
+
+def backend(device: torch.device) -> str:
+    """Which row kernel runs on this device: "triton" or "torch"."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return "triton" if triton and (device.type == "cuda" or interpreted) else "torch"
+
+
+class _FusedLoss(torch.autograd.Function):
+    """Does the backward pass's work during the forward pass, while each chunk of logits is at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        tokens: Tokens,
+        objective: Objective,
+        num_tokens: int | None,
+        chunk: int | None,
+        wants_grad: bool,
+    ) -> tuple[Tensor, ...]:
+        rows = _rows_triton if backend(hidden.device) == "triton" else _rows_torch
+        chunk = chunk or (GPU_CHUNK if hidden.is_cuda else CPU_CHUNK)
+        weight = weight.to(hidden.dtype)
+        scratch = hidden.new_empty(min(chunk, len(hidden)), len(weight))  # [chunk, V], reused
+        stats = hidden.new_empty(5, len(hidden), dtype=torch.float32)
+        if wants_grad:
+            grad_hidden = hidden.new_empty(hidden.shape)
+            grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
+        for start in range(0, len(hidden), chunk):
+            part = slice(start, start + chunk)
+            h = hidden[part]
+            logits = torch.mm(h, weight.T, out=scratch[: len(h)])
+            these = tokens._make(t if t is None else t[part] for t in tokens)  # type: ignore[index]
+            stats[:, part] = rows(logits, these, objective, wants_grad)
+            if wants_grad:  # `logits` now holds d loss / d logits
+                torch.mm(logits, weight, out=grad_hidden[part])
+                if h.is_cuda and h.dtype != torch.float32:
+                    torch.addmm(grad_weight, logits.T, h, out_dtype=torch.float32, out=grad_weight)
+                else:
+                    grad_weight.addmm_(logits.T.float(), h.float())
+        result = _average(stats, tokens, num_tokens)
+        if wants_grad:
+            ctx.save_for_backward(grad_hidden, grad_weight)
+            ctx.divisor = _divisor(tokens, num_tokens)  # applied last: in fp16 it would underflow the logits
+        ctx.mark_non_differentiable(*result[1:])
+        return tuple(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        scale = grad_loss / ctx.divisor
+        return grad_hidden.float() * scale, grad_weight.mul_(scale), None, None, None, None, None
+
+
+def _rows_torch(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
+    """Return [5, rows]: loss, logp, entropy, KL, clipped. Overwrite the logits with their gradient."""
+    all_logp = logits.float().div_(objective.temperature)
+    torch.log_softmax(all_logp, -1, out=all_logp)
+    logp = all_logp.gather(1, tokens.targets[:, None])[:, 0]
+    probs = all_logp.exp()
+    entropy = -all_logp.mul_(probs).sum(-1)
+    with torch.enable_grad():
+        loss, kl, clipped = token_loss(logp.requires_grad_(), tokens, objective)
+        (slope,) = torch.autograd.grad(loss.sum(), logp)
+    if wants_grad:
+        slope = (slope if tokens.mask is None else slope * tokens.mask)[:, None] / objective.temperature
+        logits.copy_(probs.mul_(-slope).scatter_add_(1, tokens.targets[:, None], slope))
+    return torch.stack([loss, logp, entropy, kl, clipped])
+
+
+def _rows_triton(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
+    """`_rows_torch` in one launch, with one program per row."""
+    rows, vocab = logits.shape
+    stats = logits.new_empty(rows, 5, dtype=torch.float32)
+    block = min(BLOCK, triton.next_power_of_2(vocab))
+    settings = 1 / objective.temperature, objective.clip, objective.beta, MAX_LOG_RATIO
+    with torch.cuda.device_of(logits):
+        _row_kernel[(rows,)](logits, stats, *tokens, *settings, vocab, block, wants_grad, num_warps=WARPS)
+    return stats.T
+
+
+def _row_kernel_source(
+    logits: tl.tensor,  # pointers, from here to `mask`; the last three may be None
+    stats: tl.tensor,
+    targets: tl.tensor,
+    advantages: tl.tensor,
+    old_logprobs: tl.tensor,
+    ref_logprobs: tl.tensor,
+    mask: tl.tensor,
+    inv_temperature: float,
+    clip: float,
+    beta: float,
+    max_log_ratio: float,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WANTS_GRAD: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)  # row * VOCAB can pass 2**31
+    logits += row * VOCAB
+    target = tl.load(targets + row)
+
+    # Pass 1: an online softmax. With z = logit / T, keep max z, sum exp(z - max), sum z exp(z - max).
+    top, total, moment = -1e30, 0.0, 0.0
+    for start in range(0, VOCAB, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
+        z = tl.where(cols < VOCAB, z, -1e30)
+        new_top = tl.maximum(top, tl.max(z))
+        e, rescale = tl.exp(z - new_top), tl.exp(top - new_top)
+        total = total * rescale + tl.sum(e)
+        moment = moment * rescale + tl.sum(e * z)
+        top = new_top
+    log_total = top + tl.log(total)
+    logp = tl.load(logits + target).to(tl.float32) * inv_temperature - log_total
+
+    # `token_loss`, and by hand its slope d loss / d logp. A clipped or capped term has no slope.
+    advantage = tl.load(advantages + row)
+    log_ratio = 0.0 if old_logprobs is None else logp - tl.load(old_logprobs + row)
+    drift = 0.0 if ref_logprobs is None else tl.load(ref_logprobs + row) - logp
+    ratio = tl.exp(tl.where(log_ratio > max_log_ratio, max_log_ratio, log_ratio))
+    free = ratio * advantage
+    bounded = tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip) * advantage
+    clipped = bounded < free
+    capped_drift = tl.where(drift > max_log_ratio, max_log_ratio, drift)
+    kl = tl.exp(capped_drift) - capped_drift - 1
+    slope = tl.where(clipped | (log_ratio > max_log_ratio), 0.0, -free)
+    slope += tl.where(drift > max_log_ratio, 0.0, beta * (1 - tl.exp(capped_drift)))
+    if mask is not None:
+        slope *= tl.load(mask + row)
+
+    tl.store(stats + row * 5, beta * kl - tl.where(clipped, bounded, free))
+    tl.store(stats + row * 5 + 1, logp)
+    tl.store(stats + row * 5 + 2, log_total - moment / total)
+    tl.store(stats + row * 5 + 3, kl)
+    tl.store(stats + row * 5 + 4, clipped.to(tl.float32))
+
+    # Pass 2: overwrite the row with slope / T * (one-hot - softmax).
+    if WANTS_GRAD:
+        tl.debug_barrier()  # every warp must have read the target's logit before one overwrites it
+        for start in range(0, VOCAB, BLOCK):
+            cols = start + tl.arange(0, BLOCK)
+            z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
+            probs = tl.exp(tl.minimum(z - log_total, 0.0))
+            grad = slope * inv_temperature * ((cols == target).to(tl.float32) - probs)
+            tl.store(logits + cols, grad.to(logits.dtype.element_ty), mask=cols < VOCAB)
+
+
+_row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
+
+
+def _neutralise_padding(tokens: Tokens) -> Tokens:
+    """Zero whatever masked positions hold (-100, inf, nan), and make the rest contiguous fp32."""
+    keep = torch.ones_like(tokens.targets, dtype=torch.bool) if tokens.mask is None else tokens.mask.bool()
+    floats = (t if t is None else torch.where(keep, t.detach().float(), 0) for t in tokens[1:])
+    return Tokens._make([torch.where(keep, tokens.targets.long(), 0), *floats])
+
+
+def _divisor(tokens: Tokens, num_tokens: int | None) -> Tensor | int:
+    return num_tokens or (max(len(tokens.targets), 1) if tokens.mask is None else tokens.mask.sum().clamp(1))
+
+
+def _average(stats: Tensor, tokens: Tokens, num_tokens: int | None) -> Loss:
+    counted = stats if tokens.mask is None else stats * tokens.mask
+    means = counted.sum(1) / _divisor(tokens, num_tokens)
+    _, _, entropy, kl, clip_share = means.detach().clone()
+    return Loss(means[0].clone(), stats[1].detach(), entropy, kl, clip_share)
