@@ -1,0 +1,107 @@
+"""Tiny models and files that the tests share. Only test_real_model.py downloads anything."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+# Triton decides at import time whether to interpret. Tests that want the kernel set the variable again.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+import grpo
+import verify_rm
+
+os.environ.pop("TRITON_INTERPRET", None)
+torch.set_num_threads(1)
+ROOT = Path(__file__).resolve().parent.parent
+WORDS = ["<eos>", "<bos>", "<unk>", "<end>", *"0123", *"What is + ? ok".split()]
+SHAPE = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
+
+
+def make_tokenizer(words=WORDS, **options):
+    """Word-level, with pad == eos and an automatic BOS."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    core.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    special = dict(eos_token="<eos>", pad_token="<eos>", bos_token="<bos>", unk_token="<unk>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special, **options)
+
+
+def make_model(kind="llama", seed=0, auto=transformers.AutoModelForCausalLM, **options):
+    torch.manual_seed(seed)
+    shape = dict(n_embd=16, n_layer=2, n_head=2) if kind == "gpt2" else SHAPE | dict(num_key_value_heads=1)
+    ids = dict(vocab_size=len(WORDS), eos_token_id=0, bos_token_id=1, pad_token_id=0, initializer_range=0.3)
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **(shape | ids | options)))
+
+
+def make_lm(kind="llama", seed=0, recompute=False, **options):
+    return grpo.LanguageModel(make_model(kind, seed, **options), make_tokenizer(), recompute)
+
+
+def make_rm(budget=None, words=WORDS, **options):
+    auto = transformers.AutoModelForSequenceClassification
+    model = make_model(auto=auto, num_labels=1, vocab_size=len(words), **options)
+    return verify_rm.RewardModel(model, make_tokenizer(words), budget)
+
+
+class KeepGradients:
+    """Stands in for a Learner and records the gradient instead of applying it."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def step(self, loss):
+        self.gradient = torch.cat([p.grad.flatten() for p in self.model.parameters()]).cpu()
+        self.model.zero_grad()
+        return 0.0
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """A random policy that says one of four digits often enough, an RM with another tokenizer, 10 problems."""
+    folder = tmp_path_factory.mktemp("assets")
+    rm = make_rm(words=WORDS[:3] + WORDS[:2:-1] + ["completion", "question"])
+    for name, thing in ("policy", make_lm(tie_word_embeddings=True, initializer_range=0.1)), ("rm", rm):
+        thing.model.save_pretrained(folder / name)
+        thing.tokenizer.save_pretrained(folder / name)
+    rows = [{"question": f"What is {a} + {b} ?", "answer": a + b} for a in range(4) for b in range(4 - a)]
+    write_jsonl(folder / "problems.jsonl", rows)
+    return folder
+
+
+@pytest.fixture
+def flags(assets):
+    """cooper.py's flags for a quick run on the assets; later flags override these."""
+    given = f"--policy {assets}/policy --reward-model {assets}/rm --data {assets}/problems.jsonl --steps 3"
+    given += " --prompts-per-step 4 --group-size 8 --max-new-tokens 2 --lr 1e-2 --rm-lr 1e-2 --warmup 4"
+    return given.split()
+
+
+def command(*arguments, processes=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    return [sys.executable, *(launcher if processes > 1 else []), *map(str, arguments)]
+
+
+def run(*arguments, processes=1, cwd=ROOT, env=None):
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    done = subprocess.run(
+        command(*arguments, processes=processes),
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

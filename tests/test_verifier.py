@@ -1,0 +1,314 @@
+import random
+import shutil
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+from conftest import ROOT, run
+
+from verifier import check, readable, verify
+
+
+def table(text):
+    return [tuple(line.split("  ~  ")) for line in text.strip().splitlines()]
+
+
+EQUAL = table(r"""
+1000  ~  1,000
+1234567  ~  1{,}234{,}567
+1000000  ~  1 000 000
+7  ~  007
+\frac{3}{4}  ~  0.75
+\frac12  ~  ½
+-\frac{3}{4}  ~  \dfrac{-3}{4}
+\frac{11}{4}  ~  2\frac{3}{4}
+-2.75  ~  -2 3/4
+2.5  ~  2½
+\frac{1}{6}  ~  0.1\overline{6}
+\frac{2}{3}  ~  0.6667
+3.14  ~  \pi
+0.6666666667  ~  2/3
+0.00012  ~  1.2e-4
+3000000  ~  3 \times 10^6
+2500000  ~  2.5 million
+12  ~  twelve
+40\%  ~  0.4
+40  ~  40 percent
+18  ~  \$18.00
+-5  ~  -$5
+5  ~  5 \text{ cm}
+5 \text{ cm}^2  ~  5 square centimetres
+60  ~  60 km/h
+12  ~  12^{\text{th}} \text{ grade}
+2\sqrt{3}  ~  \sqrt{12}
+\frac{\sqrt2}{2}  ~  1/√2
+-2  ~  \sqrt[3]{-8}
+1+\sqrt{2}  ~  \sqrt{3+2\sqrt{2}}
+2\pi  ~  π + π
+1  ~  \ln e
+3  ~  \log_2 8
+0  ~  \sin \pi
+\frac12  ~  \sin 30^\circ
+120  ~  5!
+10  ~  \binom{5}{2}
+2i  ~  (1+i)^2
+\frac{1-i}{2}  ~  \frac{1}{1+i}
+-1  ~  e^{i\pi}
+1011_2  ~  1011_{2}
+30^\circ  ~  30
+30^\circ  ~  \frac{\pi}{6}
+x^2+2x+1  ~  (x+1)²
+\sin 2x  ~  2\sin x\cos x
+2^{n+1}  ~  2 \cdot 2^n
+\frac{a+b}{ab}  ~  1/a + 1/b
+2\ln x  ~  \ln(x^2)
+n - \lfloor n/2 \rfloor  ~  -\lfloor n/2 \rfloor + n
+5  ~  x = 5
+82  ~  56 + 26 = 82
+\sqrt{2}  ~  \sqrt{2} \approx 1.41
+y = 2x + 1  ~  4x - 2y + 2 = 0
+f(x) = 2x  ~  f(t) = t + t
+(1, 3]  ~  1 < x \le 3
+[2, \infty)  ~  x ≥ 2
+(-\infty, 0) \cup (1, \infty)  ~  x > 1 \text{ or } x < 0
+(-\infty, 3) \cup (3, \infty)  ~  x \neq 3
+\{x | x > 1\}  ~  (1, +∞)
+(-\infty, \infty)  ~  \mathbb{R}
+x + y > 1  ~  2 < 2x + 2y
+(1, 2, 3)  ~  \langle 1, 2, 3 \rangle
+(1, 200)  ~  (1,200)
+(3, 4)  ~  x = 3, y = 4
+1, 2, 3  ~  \{3, 1, 2\}
+-1, 4  ~  x = 4 \text{ or } x = -1
+1 \pm \sqrt{2}  ~  1 - \sqrt2, 1 + \sqrt2
+(1,2),(3,4)  ~  (3, 4) and (1, 2)
+\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}  ~  [[1, 2], [3, 4]]
+\begin{bmatrix} 1/2 \\ 2 \end{bmatrix}  ~  (0.5, 2)
+5:8  ~  10 : 16
+\text{(C)}  ~  C) 12
+4:30 \text{ p.m.}  ~  04:30 PM
+Yes  ~  \text{true}
+\text{East}  ~  east
+-3  ~  −３
+""")
+DIFFERENT = table(r"""
+12  ~  13
+12  ~  -12
+10^{30}  ~  10^{30} + 1
+2^{-200}  ~  0
+e^{-300}  ~  0
+\frac{1}{3}  ~  0.3343
+6  ~  6 3/4
+63/4  ~  6 3/4
+15  ~  15\pi
+7  ~  7 \text{ thousand}
+1+i  ~  1-i
+|x|  ~  x
+x^2  ~  x^3
+(1, 2)  ~  (2, 1)
+(1, 2]  ~  (1, 2)
+x > 1  ~  x < 1
+1, 2  ~  1, 3
+1, 1, 2  ~  1, 2, 2
+a = 1, b = 2  ~  a = 2, b = 1
+x + y = 1  ~  x - y = 1
+[1, 2; 3, 4]  ~  [1, 3; 2, 4]
+A  ~  B
+yes  ~  no
+4:30 pm  ~  4:30 am
+""")
+UNSURE = table(r"""
+\frac{1}{3}  ~  0.33
+0.25  ~  \frac{20}{81}
+12.35  ~  12.349
+5 \text{ cm}  ~  5 \text{ m}
+11  ~  1011_2
+5  ~  5 \text{ or more}
+5  ~  5 squared
+5  ~  5x
+2  ~  2 xyz
+5  ~  2x + 3 = 5
+x = 5  ~  y = 5
+5  ~  x > 5
+5  ~  \pm 5
+5  ~  5 6
+5  ~  5 +
+5  ~  5, 6
+1, 2  ~  2
+-2, 1  ~  (-2, 1)
+1  ~  \frac{0}{0}
+1  ~  1 + e^{-500}
+7  ~  __import__('os').getpid()
+""")
+
+
+@pytest.mark.parametrize(
+    "reference, answer, status",
+    [(*row, "correct") for row in EQUAL]
+    + [(*row, "wrong") for row in DIFFERENT]
+    + [(*row, "undecided") for row in UNSURE],
+)
+def test_equivalence(reference, answer, status):
+    verdict = check(reference, f"So we get $\\boxed{{{answer}}}$.")
+    assert (verdict.status, verdict.answer) == (status, answer), verdict.reason
+
+
+STATING = [
+    r"\boxed{@}",
+    r"\fbox{@}",
+    r"\boxed @",
+    "3 + 4 = 7\n#### @",
+    "#### 1. Add\nWe add 3.\n#### Result\nThe answer is @.",
+    "The answer is @.",
+    "The answer is @ because 6 * 7 makes it.",
+    "The final answer is: $@$. I hope it is correct.",
+    "The answer is:\n\\[\n@\n\\]",
+    "6 * 7\nA: @",
+    "<answer> @ </answer>",
+    r"<answer>\boxed{@}</answer>",
+    '```json\n{\n "answer": "@",\n "reasoning": "the answer is 3 at first"\n}\n```',
+    '{"reasoning": "6 * 7", "answer": @}',
+    "**Final Answer:** @",
+    "### Answer\n**@**",
+    "She buys 6 packs of 7. So she pays $@ at the till.",
+    "After 3 days she has @ apples.",
+    "It takes 6 * 7 = **@** days for 3 of them.",
+    "@",
+    r"<think>\boxed{9}</think> \boxed{@}",
+    r"I get \boxed{9}. Wait, I miscounted: \boxed{@}",
+    r"I get \boxed{9}. Actually, the answer is @.",
+    r"Put it in \boxed{}. \boxed{@}, that is \boxed{@.0}",
+    r"The count of those that are not prime is \boxed{@}.",
+]
+
+
+@pytest.mark.parametrize("form", STATING)
+def test_extraction(form):
+    assert check("42", form.replace("@", "42")).status == "correct"
+    assert check("42", form.replace("@", "43")).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "",
+        "Step 42: add them.",
+        "The answer is 42 or 43.",
+        "The answer is 42. Or maybe 43.",
+        "The answer is not 42.",
+        "I don't think the answer is 42.",
+        "Maybe the answer is 42.",
+        "The answer could be 42.",
+        "The answer is at least 42.",
+        "It is more than 42.",
+        "The answer is 41. The answer is 42.",
+        "Is it 42?",
+        r"It is not \boxed{42}.",
+        r"41 or \boxed{42}",
+        r"\boxed{42} is wrong.",
+        r"\boxed{42}. No, that is wrong.",
+        r"\boxed{41} \boxed{42}",
+        r"\boxed{42}. The answer is 43.",
+        r"\boxed{1} wait \boxed{2} wait \boxed{3} wait \boxed{42}",
+        r"\boxed{42",
+        r"\boxed{42}. Wait, it is \boxed{4",
+        "<answer>42",
+        '{"answer": "42',
+        r"<think>\boxed{42}",
+        r"<think>\boxed{42}</think>",
+        "We add them. Then we have 42",
+    ],
+)
+def test_no_commitment_is_never_correct(completion):
+    verdict = check("42", completion)
+    assert verdict.status == "undecided" and verdict.reason
+
+
+@pytest.mark.parametrize(
+    "reference", ["$42$", "$42$.", "6 * 7 = <<6*7=42>>42\n#### 42", r"Thus $\boxed{42}$."]
+)
+def test_forms_of_reference(reference):
+    assert verify(reference, "The answer is 42.") and not verify(reference, "The answer is 6.")
+
+
+def test_notation_keeps_a_value_and_a_change_does_not():
+    rng = random.Random(0)
+
+    def write(x):
+        k, (whole, rest) = rng.randint(2, 9), divmod(abs(x.numerator), x.denominator)
+        sign, p, q = "-" * (x < 0), abs(x.numerator), x.denominator
+        forms = [f"{p}/{q}", rf"\frac{{{k * p}}}{{{k * q}}}", rf"{whole}\tfrac{{{rest}}}{{{q}}}"]
+        return sign + rng.choice([*forms, rf"\sqrt{{{p * p}}} \div {q}", f"{p} × {q}^{{-1}}"])
+
+    for _ in range(300):
+        x = Fraction(rng.randint(-(10**6), 10**6), rng.randint(1, 999))
+        assert check(write(x), rf"\boxed{{{write(x)}}}").status == "correct"
+        other = x + Fraction(rng.choice([-1, 1]), 10 ** rng.randint(0, 12))
+        assert check(write(x), rf"\boxed{{{write(other)}}}").status == "wrong"
+
+
+PIECES = r"""0 1 2 17 .5 1e9 x y n e i \pi \infty - + * / ^ _ ! % ° ( ) [ ] { } \{ \} | , ; : = < \le \ne \in ± ≈
+\frac \sqrt \binom \sin \tan \ln \log \arcsin \exp \lfloor \rfloor \cup \text{ \\ & \begin{pmatrix} \end{pmatrix}
+or cm million $ ** ² ٣ ½ \overline{3} A RR (1,2) x=1 x>1 #### \boxed{ "answer": <answer>""".split()
+
+
+def test_arbitrary_text_never_raises():
+    rng, seen = random.Random(0), set()
+    for _ in range(4000):
+        a, b = (rng.choice(["", " "]).join(rng.choices(PIECES, k=rng.randint(1, 5))) for _ in range(2))
+        seen |= {
+            check(a, rf"\boxed{{{b}}}").status,
+            check(b, f"The answer is {a}").status,
+            check(a, b).status,
+        }
+    assert seen == {"correct", "wrong", "undecided"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "9^{9^{9^9}}",
+        "(10^9)!",
+        "(99!)!",
+        "e^{e^{e^{e^{e}}}}",
+        r"\binom{10^9}{10^8}",
+        "1e999999999",
+        "9" * 5000,
+    ]
+    + [
+        "(" * 400 + "1" + ")" * 400,
+        r"\sqrt" * 150 + "2",
+        "-" * 900 + "1",
+        r"\sin(10^{3000})",
+        "x^{x^{x^{x^x}}}",
+    ],
+)
+def test_explosive_answers_are_undecided_in_little_memory(answer):
+    tracemalloc.start()
+    status = check("3", rf"\boxed{{{answer}}}").status
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert status == "undecided" and peak < 20e6
+
+
+def test_long_text():
+    assert verify("3", "words " * 170_000 + r"\boxed{3}")
+    assert "characters" in check("3", "words " * 400_000 + r"\boxed{3}").reason
+    assert readable("x + 1") and not readable("see the proof on page 3 of the book")
+
+
+def test_threads_agree():
+    def statuses(shift):
+        return [
+            check(f"{shift} + \\arcsin(1/2) + {i}", rf"\boxed{{\pi/6 + {i + shift}}}").status
+            for i in range(20)
+        ]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert {s for result in pool.map(statuses, range(8)) for s in result} == {"correct"}
+
+
+def test_works_alone_from_the_command_line(tmp_path):
+    shutil.copy(ROOT / "verifier.py", tmp_path)
+    assert run("verifier.py", "-1/2", "The answer is -0.5", cwd=tmp_path).startswith("correct: it equals")
