@@ -1,0 +1,127 @@
+import csv
+import io
+import json
+
+import datasets
+import pytest
+from conftest import write_jsonl
+
+import data
+from data import Problem
+
+ROWS = [("Café’s price, in €?", "007"), ('Say "half";\nthen stop', "1/2"), ("Which?", "None"), ("Sum", "12")]
+CLEAN = [Problem(*row) for row in ROWS]
+RECORDS = [{"question": q, "answer": a} for q, a in ROWS]
+
+
+def as_csv(delimiter=",", header=("question", "answer")):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows([header, *ROWS])
+    return text.getvalue()
+
+
+def load(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return data.load_problems(str(tmp_path / name), **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", as_csv()),
+        ("a.csv", "Homework, week 3;\n\n" + as_csv(";", (" Question", "ANSWER ")) + "\n;\n"),
+        ("a.tsv", as_csv("\t", ("Problem", "Final answer"))),
+        ("a.jsonl", "\n\n".join(json.dumps(r, ensure_ascii=False) for r in RECORDS).replace('"12"', "12.0")),
+        ("a.json", json.dumps(RECORDS, indent=2, ensure_ascii=False).replace('"12"', "12")),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
+    assert load(tmp_path, name, text.replace("\n", newline).encode(encoding)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Two. And two?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"},  # GSM8K
+        {"Body": "Two", "Question": "And two?", "Answer": 4.0},  # SVAMP
+        {"problem": "Two. And two?", "solution": r"\boxed{9}", "answer": "4"},  # MATH500
+        {"question": "Two. And two?", "solution": ["9"], "final_answer": ["4"]},  # OlympiadBench
+        {
+            "Problem_1": {
+                "question": "Two. And two?\n\\end{problem}\n\\noindent",
+                "answer": "4. \\\\\n\\noindent",
+            }
+        },
+        {"input": "Two. And two?", "target": 4.0},  # MAWPS
+        {
+            "prompt": [{"role": "user", "content": "Two. And two?"}],
+            "reward_model": {"ground_truth": "4"},
+        },  # verl
+        {
+            "prompt": "Two. And two?",
+            "reward_model": {"ground_truth": {"target": "", "solution": r"So \boxed{4}."}},
+        },
+    ],
+)
+def test_published_layouts(tmp_path, record):
+    assert load(tmp_path, "a.jsonl", json.dumps(record)) == [Problem("Two. And two?", "4")]
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("a.jsonl", '{"question": "a", "answer": 1}\n{"question": "b", "ans', "a.jsonl, line 2: broken JSON"),
+        ("a.json", '[{"question": "a", "answer": 1},\n', "line 1: broken JSON"),
+        ("a.jsonl", '\n{"question": "a", "answer": null}', "line 2: the reference is missing"),
+        ("a.jsonl", '{"question": "a", "answer": NaN}', "not a usable number"),
+        ("a.jsonl", '{"question": "a", "answer": 1, "target": 2}', "answer and target could each be"),
+        ("a.jsonl", '{"q": "a", "answer": 1}', "--columns question=NAME"),
+        ("a.jsonl", "", "has no rows"),
+        ("a.csv", "question,answer\na,1\nb,1,000\n", "line 3: 3 cells under 2 columns"),
+        ("a.csv", 'question,answer\n"a,1\nb,2\n', "line 2: unexpected end"),
+        ("a.csv", "question,answer\na,\n", "line 2: the reference is empty"),
+        ("a.csv", "question;answer\na;3,5\n", "line 2: is 3,5 a decimal or a list"),
+        ("a.csv", "question,answer,answer\na,1,2\n", "names a column twice"),
+        ("a.csv", "a,1\n", "found no header"),
+        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: not valid utf-8"),
+        ("a.parquet", b"PAR1 and then nothing", "damaged"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_broken_files_name_the_place_and_the_cause(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, name, text)
+
+
+def test_named_columns_and_the_count_of_unreadable_references(tmp_path, capsys):
+    text = "Task,Result\na,1\nb,see the proof on page 3\n"
+    assert len(load(tmp_path, "a.csv", text, columns="question=task,reference=Result")) == 2
+    assert "cannot read 1 of 2 references" in capsys.readouterr().err
+
+
+def test_parquet_and_a_local_copy_of_a_hub_data_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for split, rows in ("train", RECORDS[:3]), ("test", RECORDS[3:]):
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / "hub/data" / f"{split}-00000-of-00001.parquet")
+    assert data.load_problems(f"{tmp_path}/hub/data/test-00000-of-00001.parquet") == CLEAN[3:]
+    assert data.load_problems(f"{tmp_path}/hub", split="train") == CLEAN[:3]
+    monkeypatch.setitem(data.BENCHMARKS, "svamp", f"{tmp_path}/hub::train+test")
+    assert data.load_problems("svamp") == CLEAN
+    with pytest.raises(ValueError, match="has the splits"):
+        data.load_problems(f"{tmp_path}/hub::dev")
+
+
+def test_labelled_layouts(tmp_path):
+    shared = {"question": "q", "completion": ""}
+    rows = [shared | {"answer": "1", "gold_correct": True}, shared | {"reference_answer": 1, "label": 0}]
+    examples = data.load_examples(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert examples == [data.Example("q", "1", "", True), data.Example("q", "1", "", False)]
+    with pytest.raises(ValueError, match="line 1: the label '0.5'"):
+        data.load_examples(write_jsonl(tmp_path / "a.jsonl", [rows[1] | {"label": 0.5}]))
+
+
+def test_a_split_never_divides_a_question():
+    train, held_out = data.split_by_question([Problem(str(i % 10), str(i)) for i in range(50)], 0.3, seed=0)
+    assert len(held_out) == 15 and not {p.question for p in train} & {p.question for p in held_out}
