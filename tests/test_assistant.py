@@ -1,0 +1,158 @@
+"""Negatives, the judge, and a served assistant against a stand-in server on loopback."""
+
+import json
+import random
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import assistant
+import cooper
+import runtime
+import verifier
+from data import Example
+
+POSITIVE = Example("What is 3 + 4?", "7", "3 + 4 = 7. The answer is 7.")
+
+
+class Scripted:
+    failures = 0
+
+    def __init__(self, *rounds):
+        self.rounds, self.asked = list(rounds), []
+
+    def ask(self, prompts, temperature, seed):
+        self.asked.append(len(prompts))
+        return self.rounds.pop(0)
+
+
+def test_negatives_must_be_wrong_against_the_reference_within_three_tries():
+    helper = Scripted(
+        ["The answer is 8.", "The answer is 14/2.", None], ["Who knows", "7"], ["#### 9", "#### 7"]
+    )
+    negatives = assistant.write_negatives(helper, [POSITIVE] * 3, random.Random(0))
+    assert [n and n.completion for n in negatives] == ["The answer is 8.", "#### 9", None]
+    assert helper.asked == [3, 2, 2]
+
+
+def test_the_stand_in_writes_varied_wrong_solutions():
+    negatives = [n for n in assistant.write_negatives(None, [POSITIVE] * 50, random.Random(0)) if n]
+    assert len(negatives) > 45 and len(set(negatives)) > 10
+    assert not any(verifier.verify("7", n.completion) for n in negatives)
+    assert assistant.write_negatives(None, [Example("Is it?", "yes", "yes")], random.Random(0)) == [None]
+
+
+def test_a_local_model_gives_no_reply_that_is_cut_off_or_does_not_fit(assets):
+    local = assistant.load(str(assets / "policy"), max_new_tokens=3)
+    local.lm.context = 20
+    replies = local.ask(["1 " * 30] + ["1"] * 60, 1.0, seed=0)
+    assert replies[0] is None and any(replies) and all(len(r.split()) < 3 for r in replies if r)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        reply = self.server.reply(body)
+        if isinstance(reply, int):
+            return self.send(reply, {"error": {"message": "refused"}})
+        self.send(
+            200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []}
+        )
+
+    def send(self, status, body):
+        if self.headers["Authorization"] != "Bearer secret-key":
+            status, body = 401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}}
+        self.send_response(status if self.path.startswith("/v1/") else 404)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["m"], []
+        server.reply = lambda body: ("OK", "stop")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_replies_that_are_no_sample(server):
+    served = assistant.load(server.url, 64)
+    cases = [("<think>a</think>b</think> 5 ", "stop"), (None, "stop"), ("", "stop"), ("<think>5", "stop")]
+    cases += [("5", "length"), ("5", "abort"), ()]
+    server.reply = lambda body: cases[int(body["messages"][0]["content"])]
+    assert served.ask([str(i) for i in range(7)], 0.7, 0) == ["5"] + [None] * 6
+    assert served.failures == 1 and all(r["n"] == 1 and r["max_tokens"] == 64 for r in server.requests)
+
+
+def test_max_completion_tokens_and_overload(server):
+    overload = [429, 503]
+    server.reply = lambda body: (
+        400 if "max_tokens" in body else overload.pop() if overload else ("Yes", "stop")
+    )
+    assert assistant.judge(assistant.load(server.url, 64), [POSITIVE]) == [True]
+    assert server.requests[-1]["max_completion_tokens"] == 64
+
+
+def test_concurrency_is_bounded(server, monkeypatch):
+    monkeypatch.setattr(assistant, "CONCURRENCY", 3)
+    served, active, seen, three = assistant.load(server.url, 64), [], [], threading.Barrier(3, timeout=20)
+
+    def reply(body):
+        active.append(1)
+        three.wait()
+        seen.append(len(active))
+        time.sleep(0.02)
+        active.pop()
+        return "x", "stop"
+
+    server.reply = reply
+    assert served.ask(["q"] * 12, 0.7, 0) == ["x"] * 12 and max(seen) == 3
+
+
+def test_a_hung_server_uses_up_one_deadline_not_one_per_request(server, monkeypatch):
+    assert runtime.GROUP_TIMEOUT.total_seconds() > assistant.TRIES * (assistant.DEADLINE + 120)
+    served, release = assistant.load(server.url, 64), threading.Event()
+    monkeypatch.setattr(assistant, "DEADLINE", 0.3)
+    monkeypatch.setattr(assistant, "CONCURRENCY", 1)
+    server.reply = lambda body: release.wait(20) and 503
+    with pytest.raises(ConnectionError):
+        assistant.judge(served, [POSITIVE] * 20)
+    release.set()
+    assert served.failures == 20 and len(server.requests) <= 4
+
+
+def test_a_wrong_url_model_or_key_fails_at_start_up(server, monkeypatch):
+    with pytest.raises(ValueError, match="ends in /v1"):
+        assistant.load(server.url.removesuffix("/v1"), 64)
+    with pytest.raises(ValueError, match="put its key in OPENAI_API_KEY"):
+        assistant.load(server.url + "?key=abc", 64)
+    server.models = ["a", "b"]
+    with pytest.raises(ValueError, match="#MODEL"):
+        assistant.load(server.url, 64)
+    assert assistant.load(server.url + "#b", 64).model == server.requests[-1]["model"] == "b"
+    monkeypatch.setenv("OPENAI_API_KEY", "wrong-key")
+    with pytest.raises(ValueError, match="401") as error:
+        assistant.load(server.url, 64)
+    assert "wrong-key" not in str(error.value)
+
+
+def test_an_outage_costs_pairs_and_training_goes_on(server, flags, tmp_path, capsys):
+    server.reply = lambda body: ("The answer is 99.", "stop") if len(server.requests) <= 2 else 404
+    cooper.main([*flags, "--assistant", server.url, "--group-size", "32", "--out", str(tmp_path)])
+    metrics = runtime.read_log(tmp_path / "metrics.jsonl")[1:]
+    assert [row["pairs"] for row in metrics] == [1, 0, 0] and metrics[-1]["assistant_failures"] > 0
+    assert "requests to the assistant failed" in capsys.readouterr().out
+    assert not any(b"secret-key" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

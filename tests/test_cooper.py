@@ -1,0 +1,293 @@
+"""Whole runs on one process, on tiny random models."""
+
+import json
+import os
+import random
+import shlex
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from conftest import write_jsonl
+from filelock import FileLock
+from kill import outcome
+from safetensors.torch import load_file
+
+import config
+import cooper
+import grpo
+import runlog
+import runtime
+import toy
+import verifier
+import verify_rm
+from data import Example
+
+
+@pytest.fixture
+def train(flags, tmp_path):
+    def train(more="", out="run"):
+        cooper.main([*flags, "--out", str(tmp_path / out), *more.split()])
+        return runtime.read_log(tmp_path / out / "metrics.jsonl")
+
+    return train
+
+
+def changed(before, after):
+    before, after = (load_file(folder / "model.safetensors") for folder in (before, after))
+    return any(not torch.equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize("reward", ["cooper", "static", "rule"])
+def test_a_run_and_its_folder(train, assets, tmp_path, reward, capsys):
+    metrics, out = train(f"--reward {reward}"), tmp_path / "run"
+    assert [(row["step"], "eval_accuracy" in row) for row in metrics] == [(0, 1), (1, 0), (2, 0), (3, 1)]
+    assert all((row["reward"] == row["rule_accuracy"]) == (reward == "rule") for row in metrics)
+    assert json.loads((out / "config.json").read_text())["reward"] == reward
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG") and runtime.read_log(
+        out / "samples.jsonl"
+    )
+    assert changed(assets / "policy", out / "policy")
+    transformers.AutoModelForCausalLM.from_pretrained(out / "policy")
+    if reward != "rule":
+        assert changed(assets / "rm", out / "reward_model") == (reward == "cooper")
+        transformers.AutoModelForSequenceClassification.from_pretrained(out / "reward_model")
+    assert ("assistant.corrupt" in capsys.readouterr().out) == (reward == "cooper")
+
+
+def test_the_policy_sees_scores_from_before_the_rm_update(train):
+    co, static = train("--group-size 32", "a"), train("--group-size 32 --reward static", "b")
+    assert (
+        co[1]["pairs"]
+        and co[1]["grad_norm"] == static[1]["grad_norm"]
+        and co[2]["reward"] != static[2]["reward"]
+    )
+
+
+def test_thresholded_rewards(train, tmp_path):
+    train("--threshold")
+    assert {row["reward"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {0, 1}
+
+
+@pytest.mark.skipif(
+    grpo.grpo_loss.triton is None or torch.cuda.is_available(), reason="needs the interpreter"
+)
+def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, capsys):
+    twin = train("--steps 1 --temperature 0.7", "twin")[1]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(grpo.grpo_loss, "_rows_torch", None)
+    kernel = train("--steps 1 --temperature 0.7", "kernel")[1]
+    assert "loss: triton" in capsys.readouterr().out
+    assert all(kernel[key] == pytest.approx(twin[key], rel=1e-4) for key in ("loss", "entropy", "grad_norm"))
+
+
+@pytest.mark.parametrize(
+    "argv, message",
+    [
+        ("--step 3", "unrecognized arguments: --step"),
+        ("--group-size 1", "--group-size must be at least 2"),
+        ("--lr nan", "--lr must be"),
+        ("--policy p --data d.jsonl", "needs a reward model"),
+        ("--preset paper", "needs a reward model"),
+        ("--policy p --reward rule", "add --data"),
+        ("--policy p --reward rule --data gone.jsonl", "no such file: gone.jsonl"),
+        ("--policy ./gone --reward rule --data {}/problems.jsonl", "cannot load the model './gone'"),
+        (
+            "--policy {0}/policy --reward-model {0}/policy --data {0}/problems.jsonl",
+            "not a one-label classifier",
+        ),
+        (
+            "--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2",
+            "no problems are left",
+        ),
+        ("--resume", "needs --out"),
+        ("--out {}", "already exists"),
+        ("--resume --out {}", "already exists"),
+    ],
+)
+def test_mistakes_get_a_short_error_and_leave_nothing(argv, message, assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=message) as error:
+        cooper.main(argv.format(assets).split())
+    assert "\n" not in str(error.value) and not os.listdir()
+
+
+def test_defaults_are_the_papers_and_departures_are_listed():
+    real = "--policy p --data d --reward-model r --assistant a"
+    assert config.departures(config.parse(real.split())) == []
+    assert "--std-floor 0.1 (paper: 0.0)" in config.departures(
+        config.parse(f"{real} --guarded --std-floor .1".split())
+    )
+    guarded, plain = config.parse([]), config.parse(["--no-guarded"])
+    assert guarded != plain and guarded == replace(plain, guarded=True, **config.GUARDS)
+
+
+def test_runs_never_share_a_folder(train, tmp_path):
+    assert runlog.new_folder(f"{tmp_path}/a") != runlog.new_folder(f"{tmp_path}/a")
+    with FileLock(tmp_path / "a/.lock"), pytest.raises(SystemExit, match="another run is writing"):
+        train("--resume", "a")
+
+
+def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_path, capsys):
+    rows = [{"question": q, "answer": 1} for q in ("1", "2", "3", "ok " * 50)]
+    sets = write_jsonl(tmp_path / "train.jsonl", rows), write_jsonl(tmp_path / "test.jsonl", rows[:1])
+    train("--max-prompt-tokens 20 --data {} --eval-data {}".format(*sets))  # also fewer problems than a batch
+    printed = capsys.readouterr().out
+    assert (
+        "dropped: 1 training problems have over 20" in printed
+        and "dropped: 1 training problems are also" in printed
+    )
+    assert {row["question"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {"2", "3"}
+
+
+@pytest.mark.parametrize("token, warning", [(0, "nothing is learnt"), (12, "raise --max-new-tokens")])
+def test_every_completion_empty_or_cut_off(train, monkeypatch, capsys, token, warning):
+    monkeypatch.setattr(grpo, "draw", lambda logits, *_: runtime.tensor([token] * len(logits)))
+    last = train("--beta 0")[-1]
+    assert (last["tied_share"], last["truncated_share"], last["loss"], last["pairs"]) == (
+        1,
+        bool(token),
+        0,
+        0,
+    )
+    assert capsys.readouterr().out.count(warning) == 1
+
+
+def test_each_epoch_holds_each_problem_once():
+    run = cooper.Run(config.Config(prompts_per_step=4), *[None] * 6, list(range(6)), [], [])
+    stream = [p for step in (1, 2, 3) for p in cooper.batch_at(run, step)]
+    assert sorted(stream[:6]) == sorted(stream[6:]) == run.problems and stream[:6] != stream[6:]
+
+
+def test_resume_across_an_epoch_is_exact(train, tmp_path):
+    train("--steps 5 --guarded", "whole")
+    train("--steps 2 --guarded --resume", "parts")
+    train("--steps 5 --guarded --resume", "parts")
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    train("--steps 5 --guarded --resume", "parts")  # nothing left to do
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_resume_refuses_another_run(train, assets, tmp_path):
+    (tmp_path / "p.jsonl").write_text(text := (assets / "problems.jsonl").read_text())
+    train(same := f"--data {tmp_path}/p.jsonl --resume")
+    before = outcome(tmp_path / "run")
+    for more, message in ("--beta 0.5", r"--beta \(was 0.001, now 0.5\)"), ("--steps 2", "raise --steps"):
+        with pytest.raises(SystemExit, match=message):
+            train(f"{same} {more}")
+    state = tmp_path / "run/checkpoints/step-00000003/state.json"
+    state.write_text(state.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(SystemExit, match="has format 2"):
+        train(same)
+    (tmp_path / "p.jsonl").write_text(text.replace("3}", "2}"))
+    with pytest.raises(SystemExit, match="problems in --data have changed"):
+        train(same)
+    assert outcome(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(
+    train, flags, tmp_path, monkeypatch, number
+):
+    train(out="whole")
+    monkeypatch.setattr(sys, "argv", ["cooper.py", *flags, "--out", str(tmp_path / "run")])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped after step 1") as stop:
+        patch.setattr(
+            cooper, "failure_counts", lambda run: signal.raise_signal(number) or {"skipped_updates": 0}
+        )
+        cooper.main(sys.argv[1:])
+    cooper.main(shlex.split(str(stop.value).splitlines()[-1])[2:])
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_old_ones_are_pruned(train, tmp_path, monkeypatch):
+    train("--save-every 1")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
+        patch.setattr(runtime, "save_file", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
+        train("--steps 4 --resume")
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-00000002", "step-00000003"]
+    assert {p.suffix for p in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
+    assert [row["step"] for row in train("--steps 4 --resume")] == [0, 1, 2, 3, 4]
+
+
+def test_non_finite_updates_are_skipped_counted_and_at_last_fatal(train, assets, tmp_path, monkeypatch):
+    monkeypatch.setattr(verify_rm.RewardModel, "score", lambda self, examples: [torch.nan] * len(examples))
+    assert train("--reward static")[-1]["skipped_updates"] == 3
+    assert not changed(assets / "policy", tmp_path / "run/policy")
+    with pytest.raises(SystemExit, match="5 non-finite updates in a row"):
+        train("--reward static --steps 9 --resume")
+
+
+@pytest.mark.parametrize("name, flag", [("draw", "--sample-batch"), ("logprobs", "--micro-batch-tokens")])
+def test_running_out_of_memory_names_the_flag(train, monkeypatch, name, flag):
+    monkeypatch.setattr(grpo, name, lambda *_: torch.empty(2**50))
+    with pytest.raises(SystemExit, match=f"out of memory: lower {flag}"):
+        train()
+
+
+def test_tensorboard(train, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    metrics = train("--tensorboard")
+    logged = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("reward")
+    assert [event.value for event in logged] == pytest.approx([row["reward"] for row in metrics])
+
+
+def test_a_rule_of_your_own_is_what_the_policy_learns(flags, tmp_path):
+    def says_ok(reference, completion):
+        return verifier.Verdict("correct" if "ok" in completion else "wrong", completion, "")
+
+    out = cooper.train(
+        config.parse([*flags, "--reward", "rule", "--steps", "15", "--out", str(tmp_path)]), says_ok
+    )
+    metrics = runtime.read_log(out / "metrics.jsonl")
+    assert metrics[0]["reward"] < 0.4 and metrics[-1]["eval_accuracy"] > 0.8
+
+
+def rollouts(*rows):
+    return [runlog.Rollout(Example("q", "1", text), status, reward, True) for text, status, reward in rows]
+
+
+def test_mining_takes_the_best_liked_wrong_answer_and_never_an_undecided_one():
+    mixed = rollouts(("a", "correct", 0.5), ("b", "wrong", 0.2), ("c", "wrong", 0.7), ("d", "undecided", 0.9))
+    groups = [mixed, rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0))]
+    pairs = cooper.mined_pairs(groups, [mixed[0].example], random.Random(0))
+    assert [(p.completion, n.completion) for p, n in pairs] == [("a", "c"), ("a", "e")]
+
+
+def test_the_alarm_ignores_a_steady_gap_and_quotes_the_exploit(tmp_path, capsys):
+    log = runlog.RunLog(config.Config(), tmp_path, 0, [], None)
+    healthy = rollouts(("1", "correct", 0.9), ("uno", "undecided", 0.9), ("2", "wrong", 0.1))
+    assert not any(log.add(step, [healthy], {})["alarm"] for step in range(30))
+    hacked = rollouts(("trust me", "undecided", 0.99), ("2", "wrong", 0.9))
+    assert [log.add(step, [hacked], {})["alarm"] for step in range(30, 40)][-1]
+    assert capsys.readouterr().out.count("'trust me'") == 1
+
+
+@pytest.mark.parametrize("task", toy.TASKS)
+def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("COOPER_CACHE", str(tmp_path))
+    seen, solution, fit = set(), toy.solution, verify_rm.fit
+    monkeypatch.setattr(toy, "solution", lambda p, *rest: seen.add(p.question) or solution(p, *rest))
+    monkeypatch.setattr(
+        verify_rm, "fit", lambda rm, e, *a, **k: seen.update(x.question for x in e) or fit(rm, e, *a, **k)
+    )
+    recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64)
+    folder = toy.build(task, 0, recipe)
+    held_out = {
+        row["question"] for name in ("test", "rm_test") for row in runtime.read_log(folder / f"{name}.jsonl")
+    }
+    assert len(held_out) == 10 and len(seen) > 40 and not seen & held_out
+    assert changed(folder / "policy", toy.build(task, 1, recipe) / "policy")
+    monkeypatch.setattr(toy, "make", None)
+    assert toy.build(task, 0, recipe) == folder
+
+
+def test_the_rule_misses_a_third_of_the_roman_variants_correct_answers():
+    problems, rng = toy.problems("roman", toy.Recipe())[0], random.Random(0)
+    texts = [(p.reference, toy.solution(p, 0, rng)[0]) for p in problems]
+    assert all(toy.is_correct(*pair) for pair in texts) and not toy.is_correct("14", "#### XV")
+    assert sum(verifier.verify(*pair) for pair in texts) / len(texts) == pytest.approx(2 / 3, abs=0.01)
