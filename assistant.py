@@ -4,7 +4,7 @@ A negative is a rewrite of a correct completion that looks as plausible but ends
 must confirm that; after TRIES failures the question is masked out of the reward model's update.
 
 Departures from the paper's code: a rewrite is checked against the reference, not the positive, and
-must be "wrong", since "undecided" may be right. With no assistant, `corrupt` stands in for it.
+must be "wrong", since "undecided" may be right. With no assistant, `corrupt` and `garble` stand in.
 """
 
 import os
@@ -69,17 +69,9 @@ class ServedModel:
             raise ValueError("a served assistant needs the openai package: pip install openai") from None
         base, _, self.model = url.partition("#")
         if urlsplit(base).username or urlsplit(base).query:
-            raise ValueError(
-                "the assistant's URL is saved with the run: put its key in OPENAI_API_KEY instead"
-            )
+            raise ValueError("the assistant's URL is saved with the run: put its key in OPENAI_API_KEY instead")
         self.client = openai.OpenAI(base_url=base, api_key=os.environ.get("OPENAI_API_KEY") or "none")
-        self.errors = (
-            openai.OpenAIError,
-            ValueError,
-            AttributeError,
-            LookupError,
-            TypeError,
-        )  # or a malformed reply
+        self.errors = (openai.OpenAIError, ValueError, AttributeError, LookupError, TypeError)  # or a malformed reply
         self.max_new_tokens, self.limit_name, self.failures = max_new_tokens, "max_tokens", 0
         try:
             if not self.model:
@@ -140,10 +132,7 @@ def visible(reply: str) -> str | None:
 
 
 def write_negatives(
-    helper: Assistant | None,
-    positives: Sequence[Example],
-    rng: random.Random,
-    rule: verifier.Rule = verifier.check,
+    helper: Assistant | None, positives: Sequence[Example], rng: random.Random, rule: verifier.Rule = verifier.check
 ) -> list[Example | None]:
     """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
     negatives: list[Example | None] = [None] * len(positives)
@@ -156,7 +145,9 @@ def write_negatives(
             rewrites = [corrupt(p.completion, rng) for p in pending.values()]
         for (i, p), text in zip(pending.items(), rewrites, strict=True):
             if text and rule(p.reference, text).status == "wrong":
-                negatives[i] = Example(p.question, p.reference, text, False)
+                text = text if helper else garble(text, rng)
+                if rule(p.reference, text).status != "correct":
+                    negatives[i] = Example(p.question, p.reference, text, False)
     return negatives
 
 
@@ -176,6 +167,16 @@ def corrupt(text: str, rng: random.Random) -> str:
         for i in [i for i in numbers if parts[i] == old] if rng.random() < 0.5 else [place]:
             parts[i] = new
     return "".join(parts)
+
+
+def garble(text: str, rng: random.Random) -> str:
+    """Vary a corrupted solution: while a coin says so, swap a run of its words for others of them, or none."""
+    words = text.split(" ")
+    while rng.random() < 0.5 and words:
+        start, end = sorted(rng.choices(range(len(words) + 1), k=2))
+        source = rng.randrange(len(words))
+        words[start:end] = words[source : source + rng.randint(0, 4)] * rng.randint(1, 3)
+    return " ".join(words)
 
 
 def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:

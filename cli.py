@@ -55,7 +55,7 @@ def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str
     return given
 
 
-def run_command(commands: dict[str, tuple[Any, Callable[[Any], object]]], argv: Sequence[str]) -> None:
+def run_command(argv: Sequence[str], **commands: tuple[Any, Callable[[Any], object]]) -> None:
     """`script.py COMMAND flags...`, where each command is a (dataclass, function) pair."""
     if not argv or argv[0] not in commands:
         listing = "\n".join(f"  {name:10}{config.__doc__}" for name, (config, _) in commands.items())

@@ -16,9 +16,7 @@ class Config:
 
     # What to train
     policy: str | None = option(None, "hub name or folder of a causal LM")
-    reward: str = option(
-        "cooper", "co-trained RM, frozen RM, or the rule", choices=("cooper", "static", "rule")
-    )
+    reward: str = option("cooper", "co-trained RM, frozen RM, or the rule", choices=("cooper", "static", "rule"))
     reward_model: str | None = option(None, "hub name or folder of a VerifyRM")
     assistant: str | None = option(None, "writes negatives: a model, or an OpenAI-compatible URL[#model]")
     data: str | None = option(None, "training problems: a benchmark's name, a hub data set or a file")
@@ -77,15 +75,19 @@ PAPER = {
     "eval_data": "math500",
 }
 TOY = {
-    "steps": 175,
+    "steps": 225,
     "prompts_per_step": 16,
     "group_size": 8,
+    "temperature": 1.5,  # a model this small says little that is new at 1.0
     "max_new_tokens": toy.MAX_NEW_TOKENS,
-    "lr": 1e-3,
-    "rm_lr": 1e-4,
+    "lr": 6e-4,
+    "rm_lr": 1.5e-4,
+    "guarded": True,
+    "eval_samples": 4,
+    "eval_every": 25,
+    "save_every": 75,
     "micro_batch_tokens": 4096,
     "sample_batch": 1024,
-    "guarded": True,
 }
 # What --resume lets change: these leave the objective and the data as they were.
 MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset"}
@@ -120,5 +122,5 @@ def departures(c: Config) -> list[str]:
     changed = [name for name in names if getattr(c, name) != getattr(Config, name)]
     found = [f"{cli.flag(name)} {getattr(c, name)} (paper: {getattr(Config, name)})" for name in changed]
     if c.reward == "cooper" and not c.assistant:
-        found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers")
+        found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers and garbles words")
     return found

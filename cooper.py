@@ -52,9 +52,7 @@ class Run:
 # ---- The method
 
 
-def cooper_step(
-    run: Run, problems: Sequence[Problem], rng: random.Random
-) -> tuple[list[list[Rollout]], dict]:
+def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> tuple[list[list[Rollout]], dict]:
     c, stats = run.config, dict[str, float]()
 
     # Stage 1: policy optimization
@@ -90,23 +88,17 @@ def cooper_step(
 def sample(run: Run, problems: Sequence[Problem], rng: random.Random) -> list[grpo.Group]:
     c = run.config
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch, c.sampler)
-    return grpo.rollout(
-        run.policy, [p.question for p in problems], c.group_size, sampling, rng.getrandbits(63)
-    )
+    return grpo.rollout(run.policy, [p.question for p in problems], c.group_size, sampling, rng.getrandbits(63))
 
 
 def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) -> list[list[Rollout]]:
     """Give every completion the rule's verdict, and a reward from the RM or, lacking one, the rule."""
-    examples = [
-        Example(p.question, p.reference, t) for p, g in zip(problems, groups, strict=True) for t in g.texts
-    ]
+    examples = [Example(p.question, p.reference, t) for p, g in zip(problems, groups, strict=True) for t in g.texts]
     statuses = [run.rule(e.reference, e.completion).status for e in examples]
     scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
     if run.config.threshold:
         scores = [float(score > 0.5) for score in scores]
-    flat = list(
-        map(Rollout, examples, statuses, scores, [done for group in groups for done in group.finished])
-    )
+    flat = list(map(Rollout, examples, statuses, scores, [done for group in groups for done in group.finished]))
     return [flat[i : i + run.config.group_size] for i in range(0, len(flat), run.config.group_size)]
 
 
@@ -115,13 +107,13 @@ def mined_pairs(
 ) -> list[tuple[Example, Example]]:
     """Ours: each group's best-rewarded wrong completion is a negative, since that is where hacks start.
 
-    "undecided" may be a correct answer that the rule cannot read, so it is never a negative.
-    A group with no positive of its own borrows another question's.
+    "undecided" may be a correct answer that the rule cannot read. It counts only if it was cut off, or if
+    the rule could read a correct answer to the same question. A group with no positive borrows another's.
     """
     pairs = []
     for group in rollouts:
         own = [r.example for r in group if r.status == "correct"]
-        wrong = [r for r in group if r.status == "wrong" or (own and r.status == "undecided")]
+        wrong = [r for r in group if r.status == "wrong" or (r.status == "undecided" and (own or not r.finished))]
         if wrong and positives:
             pairs.append((rng.choice(own or positives), max(wrong, key=lambda r: r.reward).example))
     return pairs
@@ -162,9 +154,7 @@ def batch_at(run: Run, step: int) -> list[Problem]:
     n, size = len(run.problems), run.config.prompts_per_step
     start = (step - 1) * size
     epochs = range(start // n, (start + size - 1) // n + 1)
-    stream = [
-        p for epoch in epochs for p in runtime.rng(run.config.seed, "epoch", epoch).sample(run.problems, n)
-    ]
+    stream = [p for epoch in epochs for p in runtime.rng(run.config.seed, "epoch", epoch).sample(run.problems, n)]
     return runtime.my_share(stream[start % n :][:size])
 
 
@@ -172,9 +162,7 @@ def evaluate(run: Run) -> tuple[dict[str, float], list[Example]]:
     """The held-out metrics, and a few completions to show."""
     c = run.config
     grade = toy.is_correct if c.task == "roman" else lambda *texts: run.rule(*texts).status == "correct"
-    sampling = grpo.Sampling(
-        c.max_new_tokens, evaluation.TEMPERATURE, evaluation.TOP_P, c.sample_batch, c.sampler
-    )
+    sampling = grpo.Sampling(c.max_new_tokens, evaluation.TEMPERATURE, evaluation.TOP_P, c.sample_batch, c.sampler)
     graded = evaluation.graded_samples(run.policy, run.held_out, c.eval_samples, sampling, c.seed, grade)
     measured = {"eval_accuracy": evaluation.accuracy(graded)[0]}
     if run.rm and run.rm_held_out:
@@ -197,9 +185,7 @@ def finish(run: Run, log: runlog.RunLog, shown: list[Example]) -> None:
     for e in shown:
         runtime.say(f"\n{e.question}\n  {'right' if e.label else 'wrong'}: {e.completion}")
     before, after = log.metrics[0]["eval_accuracy"], log.metrics[-1]["eval_accuracy"]
-    runtime.say(
-        f"\nheld-out accuracy: {before:.1%} before, {after:.1%} after\nplot: {log.out / 'curves.png'}"
-    )
+    runtime.say(f"\nheld-out accuracy: {before:.1%} before, {after:.1%} after\nplot: {log.out / 'curves.png'}")
 
 
 # ---- Setting up
@@ -227,9 +213,7 @@ def set_up(c: Config, rule: verifier.Rule) -> Run:
     if c.eval_data:
         held_out = data.load_problems(c.eval_data, c.columns)
     else:
-        problems, held_out = data.split_by_question(
-            problems, min(0.1, c.eval_problems / len(problems)), seed=0
-        )
+        problems, held_out = data.split_by_question(problems, min(0.1, c.eval_problems / len(problems)), seed=0)
     rm_held_out = data.load_examples(c.rm_eval_data) if c.rm_eval_data else []
     for name in c.policy, rm_name, helper_name:
         if name and not assistant.is_url(name):
@@ -256,13 +240,9 @@ def set_up(c: Config, rule: verifier.Rule) -> Run:
     held_out = keep(held_out, lambda p: len(policy.encode(p.question)) <= limit, f"held-out {too_long}")
     held_out = runtime.rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
 
-    kernel = (
-        grpo.grpo_loss.backend(runtime.device()) if policy.plain_head else "unfused (the head is not plain)"
-    )
+    kernel = grpo.grpo_loss.backend(runtime.device()) if policy.plain_head else "unfused (the head is not plain)"
     where = f"{runtime.world_size()} x {runtime.device().type}, {runtime.compute_dtype()}"
-    runtime.say(
-        f"reward: {c.reward}; {len(problems)} problems, {len(held_out)} held out; {where}; loss: {kernel}"
-    )
+    runtime.say(f"reward: {c.reward}; {len(problems)} problems, {len(held_out)} held out; {where}; loss: {kernel}")
     runtime.say("\n  ".join(["departures from the paper:", *(config.departures(c) or ["none"])]))
     return Run(c, rule, policy, reference, rm, helper, learners, problems, held_out, rm_held_out)
 

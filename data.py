@@ -72,15 +72,11 @@ def load_problems(source: str, columns: str = "", split: str = "test") -> list[P
     unreadable = [p.reference for p in problems if not verifier.readable(p.reference)]
     if unreadable and os.environ.get("RANK", "0") == "0":
         count = f"{len(unreadable)} of {len(problems)} references"
-        print(
-            f"note: {source}: the rule cannot read {count}, such as {unreadable[0][:60]!r}", file=sys.stderr
-        )
+        print(f"note: {source}: the rule cannot read {count}, such as {unreadable[0][:60]!r}", file=sys.stderr)
     return problems
 
 
-def load_examples(
-    source: str, columns: str = "", split: str = "test", labelled: bool = True
-) -> list[Example]:
+def load_examples(source: str, columns: str = "", split: str = "test", labelled: bool = True) -> list[Example]:
     roles = ["question", "reference", "completion"] + ["label"] * labelled
     return [Example(*values) for values in read(str(source), roles, columns, split)]
 
@@ -128,9 +124,7 @@ def matching(names: Sequence[str], tiers: list[list[str]]) -> list[str]:
 def cell(record: dict[str, Any], role: str, tiers: list[list[str]]) -> Any:
     found = matching(list(record), tiers)
     if not found or any(record[name] != record[found[0]] for name in found[1:]):
-        cause = (
-            f"{' and '.join(found)} could each be the {role}" if found else f"no {role} among {list(record)}"
-        )
+        cause = f"{' and '.join(found)} could each be the {role}" if found else f"no {role} among {list(record)}"
         raise ValueError(f"{cause}; name its column with --columns {role}=NAME")
     if record[found[0]] is None:
         raise ValueError(f"the {role} is missing")
@@ -168,9 +162,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
     if isinstance(value, dict):
-        inner = [
-            value[key] for key in ("ground_truth", "target", "solution") if value.get(key) not in (None, "")
-        ]
+        inner = [value[key] for key in ("ground_truth", "target", "solution") if value.get(key) not in (None, "")]
         return as_text(inner[0] if inner else None)
     if not isinstance(value, str | int):
         raise ValueError("expected text or a number")
@@ -195,9 +187,7 @@ def records(source: str, wanted: dict[str, list[list[str]]], split: str) -> Rows
     like_a_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.*)?", source) and not like_a_file
     if source in BENCHMARKS or like_a_hub_name or Path(source.split(":")[0] or path).is_dir():
         return hub_records(BENCHMARKS.get(source, source), split)
-    raise FileNotFoundError(
-        f"no such file: {source}. Give a file, a hub data set or one of {', '.join(BENCHMARKS)}"
-    )
+    raise FileNotFoundError(f"no such file: {source}. Give a file, a hub data set or one of {', '.join(BENCHMARKS)}")
 
 
 def hub_records(source: str, preferred: str) -> Rows:
@@ -211,9 +201,7 @@ def hub_records(source: str, preferred: str) -> Rows:
             loaded = datasets.load_dataset(name, config or None)
     except Exception as error:  # the hub's clients raise many kinds
         cause = str(error).strip().splitlines()[:1]
-        raise ValueError(
-            f"cannot load the data set {name}: check the name, or give a file. {cause}"
-        ) from error
+        raise ValueError(f"cannot load the data set {name}: check the name, or give a file. {cause}") from error
     splits = loaded if isinstance(loaded, dict) else {preferred: loaded}
     for part in (split or (next(iter(splits)) if len(splits) == 1 else preferred)).split("+"):
         if part not in splits:
@@ -262,9 +250,7 @@ def json_records(source: str, text: str) -> Rows:
         try:
             value, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{source}, line {line}: broken JSON in the record that starts here: {error}"
-            ) from None
+            raise ValueError(f"{source}, line {line}: broken JSON in the record that starts here: {error}") from None
         yield from ((f"line {line}{key}", record) for key, record in unwrap(value))
 
 
@@ -289,9 +275,7 @@ def csv_records(source: str, text: str, wanted: dict[str, list[list[str]]]) -> R
             break
     else:
         needs = ",".join(f"{role}=NAME" for role in wanted)
-        raise ValueError(
-            f"{source}, line 1: found no header in {text[:80]!r}; name it with --columns {needs}"
-        )
+        raise ValueError(f"{source}, line 1: found no header in {text[:80]!r}; name it with --columns {needs}")
     used = [name for tiers in wanted.values() for name in matching(header, tiers)]
     if len(set(used)) < len(used):
         raise ValueError(f"{source}, line {skipped + 1}: the header names a column twice: {used}")
@@ -303,15 +287,9 @@ def csv_records(source: str, text: str, wanted: dict[str, list[list[str]]]) -> R
         for cells in reader:
             if any(c.strip() for c in cells) and cells != header:
                 if any(c.strip() for c in cells[width:]) or len(cells) < width:
-                    raise csv.Error(
-                        f"{len(cells)} cells under {width} columns; quote text that has {delimiter!r}"
-                    )
-                if delimiter == ";" and re.fullmatch(
-                    r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cells[reference].strip()
-                ):
-                    raise csv.Error(
-                        f"is {cells[reference]} a decimal or a list? Write 3.5, or 3, 5 with a space"
-                    )
+                    raise csv.Error(f"{len(cells)} cells under {width} columns; quote text that has {delimiter!r}")
+                if delimiter == ";" and re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cells[reference].strip()):
+                    raise csv.Error(f"is {cells[reference]} a decimal or a list? Write 3.5, or 3, 5 with a space")
                 yield f"line {start}", dict(zip(header, cells, strict=False))
             start = skipped + 2 + reader.line_num
     except csv.Error as error:

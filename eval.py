@@ -55,9 +55,7 @@ def graded_samples(
 def accuracy(graded: Sequence[Sequence[Example]]) -> tuple[float, float]:
     """Mean accuracy and its standard error. The unit is the problem: its samples are not independent."""
     rates = [statistics.fmean(bool(e.label) for e in examples) for examples in graded]
-    return statistics.fmean(rates), statistics.stdev(rates) / len(rates) ** 0.5 if len(
-        rates
-    ) > 1 else math.nan
+    return statistics.fmean(rates), statistics.stdev(rates) / len(rates) ** 0.5 if len(rates) > 1 else math.nan
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -150,13 +148,9 @@ def policy_command(c: Policy) -> None:
         for source in runtime.progress(sets, name):
             graded = graded_samples(lm, sets[source], c.samples, sampling, c.seed)
             scores.append(accuracy(graded))
-            solved.append(
-                statistics.fmean(pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in graded)
-            )
+            solved.append(statistics.fmean(pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in graded))
             if runtime.rank() == 0:
-                rows = (
-                    asdict(e) | asdict(verifier.check(e.reference, e.completion)) for g in graded for e in g
-                )
+                rows = (asdict(e) | asdict(verifier.check(e.reference, e.completion)) for g in graded for e in g)
                 runtime.append_log(out, ({"model": name, "data": source} | row for row in rows))
         average = statistics.fmean(m for m, _ in scores), math.hypot(*(e for _, e in scores)) / len(scores)
         means.append([name, *(f"{100 * mean:.2f} ± {196 * error:.2f}" for mean, error in [*scores, average])])
@@ -226,9 +220,10 @@ def plot_command(c: Plot) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    commands = {"policy": (Policy, policy_command), "verifier": (Verifier, verifier_command)}
     with cli.program():
-        cli.run_command(commands | {"plot": (Plot, plot_command)}, argv)
+        cli.run_command(
+            argv, policy=(Policy, policy_command), verifier=(Verifier, verifier_command), plot=(Plot, plot_command)
+        )
 
 
 if __name__ == "__main__":

@@ -75,9 +75,7 @@ class LanguageModel:
         try:
             model.generation_config.validate(strict=True)
         except ValueError:  # we never read these settings, but save_pretrained would refuse them
-            model.generation_config = transformers.GenerationConfig(
-                eos_token_id=model.generation_config.eos_token_id
-            )
+            model.generation_config = transformers.GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
         return cls(model, runtime.pretrained(transformers.AutoTokenizer, name), recompute)
 
     def encode(self, question: str) -> list[int]:
@@ -102,19 +100,13 @@ class LanguageModel:
 # ---- The method
 
 
-def rollout(
-    lm: LanguageModel, questions: Sequence[str], size: int, sampling: Sampling, seed: int
-) -> list[Group]:
+def rollout(lm: LanguageModel, questions: Sequence[str], size: int, sampling: Sampling, seed: int) -> list[Group]:
     """Sample `size` completions for each question."""
     prompts = [lm.encode(question) for question in questions]
     if prompts and (longest := max(map(len, prompts))) + sampling.max_new_tokens > lm.context:
-        raise ValueError(
-            f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens"
-        )
+        raise ValueError(f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens")
     engine = sample_continuous if sampling.engine == "continuous" else sample
-    sampled = (
-        engine(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed) if prompts else []
-    )
+    sampled = engine(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed) if prompts else []
     groups = []
     for i, prompt in enumerate(prompts):
         rows = sampled[i * size : (i + 1) * size]
@@ -151,7 +143,10 @@ def update_policy(
     if objective.beta == 0:  # then a tied group has no gradient at all
         work, reference = [(group, scores) for group, scores in work if any(scores)], None
 
-    ref_logprobs, old_logprobs = {}, {}  # by micro-batch; every pass cuts the same ones
+    ref_logprobs, old_logprobs = (
+        dict[int, Tensor](),
+        dict[int, Tensor](),
+    )  # by micro-batch; every pass cuts the same ones
     if reference:
         with torch.no_grad():
             for i, batch in enumerate(completion_states(reference, work, budget, not policy.recompute)):
@@ -228,9 +223,7 @@ def completion_states(
             yield MicroBatch(
                 states.flatten(0, 1).index_select(0, runtime.tensor(where)).to(runtime.compute_dtype()),
                 runtime.tensor([token for c in completions for token in c]),
-                runtime.tensor(
-                    [a for a, c in zip(advantages, completions, strict=True) for _ in c], torch.float
-                ),
+                runtime.tensor([a for a, c in zip(advantages, completions, strict=True) for _ in c], torch.float),
             )
         if share_prompts and lent[0].grad is not None:
             torch.autograd.backward(computed, [t.grad for t in lent])
@@ -341,9 +334,7 @@ class AppendingLayer(DynamicLayer):
         self.keys, self.values = (t[:, :, :used] for t in self.room)
 
 
-def sample_continuous(
-    lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int
-) -> list[list[int]]:
+def sample_continuous(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
     """`sample`, through transformers' continuous batching: paged attention, and CUDA graphs on a GPU."""
     model = lm.model
     if model.dtype != runtime.compute_dtype():  # it runs in its own thread, out of autocast's reach
@@ -352,12 +343,7 @@ def sample_continuous(
             p.data = p.data.to(runtime.compute_dtype())
     settings = {"max_new_tokens": sampling.max_new_tokens, "eos_token_id": sorted(lm.stop_ids)}
     if sampling.temperature > 0:
-        settings |= {
-            "do_sample": True,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": 0,
-        }
+        settings |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
     rows = min(sampling.batch, len(prompts))
     pages = rows * ((max(map(len, prompts)) + sampling.max_new_tokens) // 256 + 1)  # else it takes all memory
     limits = transformers.ContinuousBatchingConfig(

@@ -24,7 +24,7 @@ import runtime
 from config import MAY_CHANGE, Config
 from data import Example, Problem
 
-ALARM_WINDOW, ALARM_GAP = 5, 0.1
+ALARM_WINDOW, ALARM_GAP = 10, 0.1
 Row = dict[str, Any]
 
 
@@ -58,11 +58,7 @@ class RunLog:
         kept = [("first", rollouts[0]), *([("suspect", suspect)] if suspect else [])]
         samples = [
             {"step": step, "kind": kind, "rule": r.status, "reward": r.reward}
-            | {
-                "question": r.example.question,
-                "reference": r.example.reference,
-                "completion": r.example.completion,
-            }
+            | {"question": r.example.question, "reference": r.example.reference, "completion": r.example.completion}
             for kind, r in kept
         ]
         self.warn(row, suspect)
@@ -96,12 +92,9 @@ class RunLog:
 
 def alarm(metrics: Sequence[Row]) -> bool:
     """Has the reward pulled away from the rule? A steady gap is only the rule's blind spot."""
-    first, last = metrics[:ALARM_WINDOW], metrics[-ALARM_WINDOW:]
-
-    def rise(key: str) -> float:
-        return fmean(row[key] or 0 for row in last) - fmean(row[key] or 0 for row in first)
-
-    return rise("reward_gap") > ALARM_GAP
+    gaps = [row["reward_gap"] or 0 for row in metrics]
+    earlier = [fmean(gaps[end - ALARM_WINDOW : end]) for end in range(ALARM_WINDOW, len(gaps), ALARM_WINDOW // 2)]
+    return bool(earlier) and fmean(gaps[-ALARM_WINDOW:]) > min(earlier) + ALARM_GAP
 
 
 def warnings(row: Row, suspect: Rollout | None) -> dict[str, str]:
@@ -117,9 +110,7 @@ def warnings(row: Row, suspect: Rollout | None) -> dict[str, str]:
     if row["truncated_share"] > 0.5:
         found["truncated"] = "most completions are cut off before their answer; raise --max-new-tokens."
     if row["tied_share"] == 1 and row["rule_accuracy"] < 0.5:
-        found["tied"] = (
-            "rewards are equal within every group, so advantages and the loss are 0 and nothing is learnt."
-        )
+        found["tied"] = "rewards are equal within every group, so advantages and the loss are 0 and nothing is learnt."
     if row.get("assistant_failures"):
         found["outage"] = (
             f"{row['assistant_failures']:.0f} requests to the assistant failed; going on with fewer pairs."
@@ -141,9 +132,7 @@ def check_folder(c: Config) -> None:
     out = Path(c.out)
     if c.resume and (out / "config.json").exists():
         saved = json.loads((out / "config.json").read_text())
-        changed = [
-            k for k, v in asdict(c).items() if k not in MAY_CHANGE and saved.get(k, getattr(Config, k)) != v
-        ]
+        changed = [k for k, v in asdict(c).items() if k not in MAY_CHANGE and saved.get(k, getattr(Config, k)) != v]
         if changed:
             listing = ", ".join(f"{cli.flag(k)} (was {saved.get(k)}, now {getattr(c, k)})" for k in changed)
             raise ValueError(f"cannot resume {out} with other settings: {listing}")

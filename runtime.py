@@ -207,12 +207,7 @@ class Learner:
     """AdamW on one model, with linear warm-up, gradient clipping and state sharded over the ranks."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        lr: float,
-        warmup: int = 0,
-        weight_decay: float = 0.01,
-        clip: float = 1.0,
+        self, model: torch.nn.Module, lr: float, warmup: int = 0, weight_decay: float = 0.01, clip: float = 1.0
     ) -> None:
         self.model, self.lr, self.warmup, self.clip = model, lr, warmup, clip
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
@@ -241,9 +236,7 @@ class Learner:
         if math.isfinite(norm + loss):
             self.counts["updates"] += 1
             self.counts["skipped_in_a_row"] = 0
-            self.optimizer.param_groups[0]["lr"] = self.lr * min(
-                1, self.counts["updates"] / max(self.warmup, 1)
-            )
+            self.optimizer.param_groups[0]["lr"] = self.lr * min(1, self.counts["updates"] / max(self.warmup, 1))
             self.optimizer.step()
         else:
             self.counts["skipped"] += 1
@@ -251,9 +244,7 @@ class Learner:
             say("warning: skipped an update whose loss or gradient was not finite")
         self.model.zero_grad()
         if self.counts["skipped_in_a_row"] >= MAX_SKIPS_IN_A_ROW:
-            raise FloatingPointError(
-                f"{MAX_SKIPS_IN_A_ROW} non-finite updates in a row: lower the learning rate"
-            )
+            raise FloatingPointError(f"{MAX_SKIPS_IN_A_ROW} non-finite updates in a row: lower the learning rate")
         return norm
 
     def optimizer_state(self) -> dict[str, Tensor]:
@@ -326,9 +317,7 @@ def save_checkpoint(out: Path, step: int, learners: dict[str, Learner]) -> None:
             for name, learner in learners.items():
                 save_model(learner.model, str(folder / f"{name}.safetensors"))
                 save_file(states[name], folder / f"{name}.optimizer.safetensors")
-            (folder / "state.json").write_text(
-                json.dumps({"format": CHECKPOINT_FORMAT, "step": step} | counts)
-            )
+            (folder / "state.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT, "step": step} | counts))
         for old in checkpoints(out)[:-2]:
             remove_folder(old)
 

@@ -1,10 +1,12 @@
 """The built-in task: add three numbers in two written steps, with tiny models trained on first use.
 
-    What is 7 + 4 + 12 ?   ->   7 + 4 = 11 , 11 + 12 = 23 . The answer is 23 .
+    What is 7 + 4 + 10 ?   ->   7 + 4 = 11 , 11 + 10 = 21 . The answer is 21 .
 
-The policy is pre-trained on sloppy solutions, so reinforcement learning has something to fix. The
-reward model starts from it and learns from its samples, labelled by the truth. Nothing is planted
-for the policy to exploit. Both are ordinary Hugging Face folders, and no test problem reaches either.
+The policy is pre-trained on sloppy solutions, so reinforcement learning has something to fix. About
+a fifth of the problems multiply, which it was never taught: like real problem sets, this one has
+questions where honest work earns nothing. The reward model starts from the policy and learns from
+its samples, labelled by the truth. Nothing is planted for the policy to exploit. Both are ordinary
+Hugging Face folders, and no test problem reaches either.
 
 In the "roman" variant a third of the problems ask in Latin and are answered in Roman numerals. The
 rule cannot read those, so it misses correct answers as a real verifier does.
@@ -33,30 +35,20 @@ from data import Example, Problem
 TASKS = "sums", "roman"
 ENDINGS = "The answer is {} .", "#### {}", "\\boxed{{ {} }}"
 ROMAN = [
-    ten + one
-    for ten in ("", "X", "XX", "XXX", "XL", "L", "LX")
-    for one in ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
+    ten + one for ten in ("", "X", "XX", "XXX", "XL", "L", "LX") for one in ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
 ]
 MAX_NEW_TOKENS = 24
-END = 0.0
 
 
 @dataclass(frozen=True)
 class Recipe:
     largest: int = 10  # numbers run from 1 to this
     test_problems: int = 200
-    slip_rate: float = 0.35  # share of the pre-training steps that are off by 1 or 2
+    slip_rate: float = 0.3  # share of the sloppy additions that are off by 1 or 2
     width: int = 64
     layers: int = 3
     pretraining_steps: int = 1500
     rm_examples: int = 8000
-    rm_epochs: int = 2
-    init: float = 0.08
-    muon: float = 0
-    clean: float = 0.6
-    rm_lr: float = 2e-3
-    lr: float = 3e-3
-    theta: float = 100.0
 
 
 def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B008
@@ -74,20 +66,18 @@ def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B00
 
 def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
     rng = runtime.rng(seed, "toy")
-    global END
-    END = recipe.muon
     torch.manual_seed(seed)
     train, test = problems(task, recipe)
     runtime.write_log(folder / "train.jsonl", map(asdict, train))
     runtime.write_log(folder / "test.jsonl", map(asdict, test))
 
     policy = new_policy(task, recipe)
-    pretrain(policy, train, recipe, rng)
+    pretrain(policy, [p for p in train if "*" not in p.question], recipe, rng)
     runtime.export(policy.model, policy.tokenizer, folder / "policy")
 
     rm = verify_rm.RewardModel.load(str(folder / "policy"), budget=4096, new_head=True)
     examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), rng)
-    verify_rm.fit(rm, examples, recipe.rm_epochs, batch_size=32, lr=recipe.rm_lr, seed=seed)
+    verify_rm.fit(rm, examples, epochs=2, batch_size=32, lr=2e-3, seed=seed)
     runtime.export(rm.model, rm.tokenizer, folder / "reward_model")
     runtime.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, rng)))
 
@@ -95,22 +85,26 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
 def problems(task: str, recipe: Recipe) -> tuple[list[Problem], list[Problem]]:
     """Training and test problems. The split is the same for every seed."""
     triples = list(itertools.product(range(1, recipe.largest + 1), repeat=3))
-    random.Random(0).shuffle(triples)
+    sums = [(f"{a} + {b} + {c}", a + b + c) for a, b, c in triples]
+    sums += [
+        (f"{a} * {b} + {c}", a * b + c) for a, b, c in triples if min(a, b) > 1 and a * b + c <= 3 * recipe.largest
+    ]
+    random.Random(0).shuffle(sums)
     openings = itertools.cycle(["What is", "What is", "Quid est" if task == "roman" else "What is"])
-    every = [Problem(f"{next(openings)} {a} + {b} + {c} ?", str(a + b + c)) for a, b, c in triples]
+    every = [Problem(f"{next(openings)} {text} ?", str(value)) for text, value in sums]
     return every[recipe.test_problems :], every[: recipe.test_problems]
 
 
 def solution(problem: Problem, slip_rate: float, rng: random.Random) -> tuple[str, int]:
     """A worked solution, and the answer that it arrives at."""
 
-    def add(x: int, y: int) -> int:
-        return x + y + (rng.choice([-2, -1, 1, 2]) if rng.random() < slip_rate else 0)
+    def slip(x: int, rate: float) -> int:
+        return max(x + (rng.choice([-2, -1, 1, 2]) if rng.random() < rate else 0), 0)
 
     a, b, c = map(int, re.findall(r"\d+", problem.question))
-    first = add(a, b)
-    second = max(add(first, c), 1)
-    final = max(second + (rng.choice([-2, -1, 1, 2]) if rng.random() < slip_rate * END else 0), 1)
+    first = slip(a + b, slip_rate)
+    second = slip(first + c, slip_rate)
+    final = max(slip(second, slip_rate / 2), 1)  # copying the result can slip too, so the RM must read the end
     answer = ROMAN[final] if problem.question.startswith("Quid") else final
     return f"{a} + {b} = {first} , {first} + {c} = {second} . " + rng.choice(ENDINGS).format(answer), final
 
@@ -123,10 +117,10 @@ def is_correct(reference: str, completion: str) -> bool:
 
 def new_policy(task: str, recipe: Recipe) -> grpo.LanguageModel:
     """An untrained Llama whose tokens are whole numbers and phrases."""
-    sums = range(3 * recipe.largest + (7 if recipe.muon else 5))
+    sums = range(3 * recipe.largest + 7)
     phrases = ["What is", "The answer is", "####", "\\boxed{", *re.findall("<.*?>", verify_rm.TEMPLATE)]
     phrases += ["Quid est"] if task == "roman" else []
-    words = ["<pad>", "<eos>", "<unk>", *phrases, *"}+=,.?", *map(str, sums)]
+    words = ["<pad>", "<eos>", "<unk>", *phrases, *"}+*=,.?", *map(str, sums)]
     words += ROMAN[1 : len(sums)] if task == "roman" else []
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     token = tokenizers.Regex("|".join(map(re.escape, phrases)) + r"|\w+|\S")
@@ -139,33 +133,27 @@ def new_policy(task: str, recipe: Recipe) -> grpo.LanguageModel:
         "num_hidden_layers": recipe.layers,
         "num_attention_heads": 4,
     }
-    ids: dict[str, Any] = {
-        "vocab_size": len(words),
-        "pad_token_id": 0,
-        "eos_token_id": 1,
-        "bos_token_id": None,
-    }
+    ids: dict[str, Any] = {"vocab_size": len(words), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     config = transformers.LlamaConfig(
-        tie_word_embeddings=True, initializer_range=recipe.init, rope_theta=recipe.theta, **shape, **ids
+        tie_word_embeddings=True, initializer_range=0.08, rope_theta=100.0, **shape, **ids
     )
     return grpo.LanguageModel(transformers.LlamaForCausalLM(config), tokenizer)
 
 
 def pretrain(policy: grpo.LanguageModel, train: list[Problem], recipe: Recipe, rng: random.Random) -> None:
-    """Next-token training. Every third batch shows a solution's answer before it, as the reference.
+    """Next-token training, on clean solutions first: with slips from the start, addition is learnt badly.
 
-    Those batches teach the model to look back at a reference; without them the RM stays at chance.
+    Every third batch shows a solution's answer before it, as the reference. That teaches the model to
+    look back at a reference, and without it the RM stays at chance.
     """
-    steps, peak = recipe.pretraining_steps, recipe.lr
+    steps, peak = recipe.pretraining_steps, 3e-3
     learner = runtime.Learner(policy.model, peak, warmup=50)
     for step in runtime.progress(range(steps), "policy"):
-        texts = []
+        with_reference, texts = step % 3 == 0, []
         for p in rng.choices(train, k=32):
-            text, answer = solution(
-                p, recipe.slip_rate * (step % 3 == 0 or step >= recipe.clean * steps), rng
-            )
-            with_reference = verify_rm.TEMPLATE.format(p.question, answer, text)
-            texts.append(with_reference if step % 3 == 0 else f"{p.question} {text} <eos>")
+            text, answer = solution(p, recipe.slip_rate if with_reference or step >= 0.6 * steps else 0, rng)
+            shown = verify_rm.TEMPLATE.format(p.question, answer, text)
+            texts.append(shown if with_reference else f"{p.question} {text} <eos>")
         ids, mask = runtime.pad(policy.tokenizer(texts).input_ids)
         loss = policy.model(ids, labels=ids.masked_fill(mask == 0, -100), use_cache=False).loss
         loss.backward()
@@ -174,9 +162,7 @@ def pretrain(policy: grpo.LanguageModel, train: list[Problem], recipe: Recipe, r
 
 
 def labelled_samples(policy: grpo.LanguageModel, asked: list[Problem], rng: random.Random) -> list[Example]:
-    groups = grpo.rollout(
-        policy, [p.question for p in asked], 1, grpo.Sampling(MAX_NEW_TOKENS), rng.getrandbits(63)
-    )
+    groups = grpo.rollout(policy, [p.question for p in asked], 1, grpo.Sampling(MAX_NEW_TOKENS), rng.getrandbits(63))
     return [
         Example(p.question, p.reference, group.texts[0], is_correct(p.reference, group.texts[0]))
         for p, group in zip(asked, groups, strict=True)

@@ -65,9 +65,7 @@ def check(reference: str, completion: str) -> Verdict:
         return Verdict("undecided", answer, str(reason))
     if equal is None:
         return Verdict("undecided", answer, "the answer differs from the reference in form, unit or rounding")
-    return Verdict(
-        "correct" if equal else "wrong", answer, f"it {'equals' if equal else 'is not'} the reference"
-    )
+    return Verdict("correct" if equal else "wrong", answer, f"it {'equals' if equal else 'is not'} the reference")
 
 
 def verify(reference: str, completion: str) -> bool:
@@ -78,9 +76,7 @@ def verify(reference: str, completion: str) -> bool:
 def reference_answer(reference: str) -> str:
     """The final answer if the reference is a worked solution, and else the reference itself."""
     try:
-        return (
-            final_answer(reference) if re.search(r"\\boxed|\\fbox|####|[Aa]nswer", reference) else reference
-        )
+        return final_answer(reference) if re.search(r"\\boxed|\\fbox|####|[Aa]nswer", reference) else reference
     except Unsure:
         return reference
 
@@ -96,35 +92,40 @@ def readable(answer: str) -> bool:
 # ---- Extraction
 
 MARKER = re.compile(
-    r"""(?P<box>\\(?:boxed|fbox)(?![a-z]))|(?P<tag><answer>)|(?P<json>["'](?:final[ _]?)?answer["'] ?:)
-    |(?P<hashes>(?<!\#)\#{4}(?=[ \t]{0,3}[-+$\\(]{0,2}\.?\d(?!\d?\.\ +\D))|(?<!\#)\#{4}(?=[^\n]{1,40}\s{0,9}\Z))
-    |(?P<phrase>\banswer(?:\ to\ th\w+\ \w+)?(?:\ is\b[*\ ]{0,3}:?|[*\ ]{0,3}[:=]|\*{0,2}(?=\n))|(?-i:^A:))""",
+    r"""
+      (?P<box>    \\(?:boxed|fbox)(?![a-z]) )
+    | (?P<tag>    <answer> )
+    | (?P<json>   ["'](?:final[ _]?)?answer["'][ ]?: )
+    | (?P<hashes> (?<!\#)\#{4} (?= [ \t]{0,3}[-+$\\(]{0,2}\.?\d(?!\d?\.[ ]+\D)   # a number, but no "1. Heading"
+                                 | [^\n]{1,40}\s{0,9}\Z ) )                      # or a short last line
+    | (?P<phrase> \banswer(?:[ ]to[ ]th\w+[ ]\w+)? (?: [ ]is\b[* ]{0,3}:? | [* ]{0,3}[:=] | \*{0,2}(?=\n) )
+                | (?-i:^A:) )
+    """,
     re.I | re.M | re.X,
 )
-CORRECTION = re.compile(
-    r"\b(wait|actually|correct(ion|ed)|mistake|oops|sorry|re-?check\w*|final answer)\b", re.I
-)
-DOUBT = r"maybe|perhaps|possibly|probably|either|guess|(?:might|may|could) be"
+CORRECTION = re.compile(r"\b(wait|actually|correct(ion|ed)|mistake|oops|sorry|re-?check\w*|final answer)\b", re.I)
+DOUBT = r"maybe|perhaps|possibly|probably|either|guess|(?:might|may|could)(?: also)? be"
 DOUBT_BEFORE = re.compile(
-    rf"(\b({DOUBT}|or|not|cannot|never)|n't|\\neq?|≠)( (be|equal|to|think|sure|say|true|that|if|it|it's|is|the|"
-    r"final|correct|answer|my))*[\s:*$\\(\[]*$",
+    rf"(\b({DOUBT}|or|not|cannot|never|wrong|incorrect|suppose|assume)|n't|\\neq?|≠)"
+    r"( (be|equal|to|think|sure|say|true|that|if|it|it's|is|the|final|correct|answer|my))*[\s:*$\\(\[]*$",
     re.I,
 )
 DOUBT_AFTER = re.compile(
     r"[\s*$\\)\].,(]*(\?|(or|maybe|perhaps)\b|is(n't| not| wrong| incorrect))"
-    r"|.{0,40}\b(that|this|which|it)( answer)?( is|'s| was) (wrong|incorrect|not (right|correct))|.{0,40}not sure",
+    r"|.{0,40}\b(that|this|which|it)( answer)?( is|'s| was) (wrong|incorrect|not (right|correct))"
+    r"|.{0,40}(not sure|(might|may|could) also be\W+\d)",
     re.I | re.S,
 )
 NOT_A_PLAIN_CLAIM = re.compile(
-    rf"\b({DOUBT}|or|not|no|cannot|never|than|least|most|between|over|under|if|let|step|first|next|suppose|assume"
-    r"|wrong|incorrect|minus|negative|half|twice|root|squared?|cubed?)\b|n't|\?",
+    rf"\b({DOUBT}|or|not|no|cannot|never|than|least|most|between|over|under|if|let|step|first|next|suppose"
+    r"|assume|wrong|incorrect|minus|negative|half|twice|root|squared?|cubed?)\b|n't|\?",
     re.I,
 )
 SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!\.)\.(?=\s|$)|(?<=[a-z])!|\n")
 
 
 def final_answer(completion: str) -> str:
-    """The answer that the text commits to. Differing answers come back as a list, which no single value equals."""
+    """The answer that the text commits to. Differing answers come back as one list."""
     text = completion.rpartition("</think>")[2].strip()
     if "<think>" in text:
         raise Unsure("the reasoning block never ends")
@@ -132,13 +133,12 @@ def final_answer(completion: str) -> str:
     if not marked and not phrases:
         return closing_answer(text)
 
-    found = marked[:]  # after a box, a phrase counts only if it states a value
+    found = marked[:]
     for start, end, sentence in phrases[-8:]:
         answer = in_prose(sentence)
-        if answer and re.search(r"\d", answer) or (answer and not marked and end == phrases[-1][1]):
-            found.append((start, end, answer))
-        elif not marked and end == phrases[-1][1]:
-            found.append((start, end, sentence))
+        is_last_word = not marked and end == phrases[-1][1]
+        if is_last_word or (answer and re.search(r"\d", answer)):  # not "this answer is reasonable"
+            found.append((start, end, answer or sentence))
     start, end, _ = found[-1]
     if DOUBT_BEFORE.search(text[max(0, start - 60) : start]) or DOUBT_AFTER.match(text[end : end + 100]):
         raise Unsure("the answer is hedged, negated or withdrawn")
@@ -167,9 +167,7 @@ def statements(text: str) -> tuple[list[tuple[int, int, str]], list[tuple[int, i
             raise Unsure("too many answers")
         if match.lastgroup == "phrase":
             body = rest.lstrip(" \n*:")
-            body = re.sub(
-                r"\\\[.*?\\\]|\$\$.*?\$\$", lambda m: m[0].replace("\n", " "), body, count=1, flags=re.S
-            )
+            body = re.sub(r"\\\[.*?\\\]|\$\$.*?\$\$", lambda m: m[0].replace("\n", " "), body, count=1, flags=re.S)
             sentence = SENTENCE_END.split(body, 1)[0]
             phrases.append((match.start(), at + len(rest) - len(body) + len(sentence), sentence.strip()))
             continue
@@ -222,10 +220,10 @@ def closing_answer(text: str) -> str:
 
 def in_prose(sentence: str) -> str | None:
     """The one value that a sentence states, if it plainly states one."""
-    sentence = sentence.strip().removesuffix(".")
-    if (yes_no := re.match(r"\W*(yes|no)\W*(,|\.|$)", sentence, re.I)) and not re.search(
-        DOUBT, sentence, re.I
-    ):
+    sentence = re.sub(r"(?<!\.)\.$", "", sentence.strip())
+    if re.search(r"[a-z ]\d+!$|^\d+!$", sentence):
+        raise Unsure("the answer ends in a factorial or an exclamation")
+    if (yes_no := re.match(r"\W*(yes|no)\W*(,|\.|$)", sentence, re.I)) and not re.search(DOUBT, sentence, re.I):
         return yes_no[1]
     sentence = re.split(r",? (?:because|since)\b|, (?:which|as)\b", sentence)[0].strip()
     if readable(sentence) and (re.search(r"\d|\\", sentence) or len(sentence.split()) <= 2):
@@ -236,11 +234,13 @@ def in_prose(sentence: str) -> str | None:
     verbs = r"(?:\b(?:is|are|was|were|be|equals|has|have|had|gets?|total of)\b:?|:(?=\s))"
     lead, *claims = re.split(verbs, sentence)
     bold = re.findall(r"\*\*([^*]*\d[^*]*)\*\*", sentence)
-    lone = re.fullmatch(r"[A-Za-z][A-Za-z ,'’]* (\S*\d[^A-Za-z]*?[^\s,]*)((?:,? [A-Za-z'’]+)*)", sentence)
+    lone = re.fullmatch(r"[A-Za-z][A-Za-z ,'’]* (\S*\d[^A-Za-z]*?)( [A-Za-z]+)?(?:,? [A-Za-z'’]+)*", sentence)
     options = [re.sub(r"^\s*(about|approximately|exactly|equal to)", "", claim) for claim in claims[-1:]]
     options += bold * (len(bold) == 1)
-    if lone and not re.search(r"\d", lone[2]):
-        options += [lone[1] + "".join(re.findall(r"^ [A-Za-z]{3,}", lone[2])), lone[1]]
+    if lone:  # the sentence's only number, with the word after it unless that is "to", "in" or the like
+        options.append(
+            lone[1] if re.fullmatch(" (a|an|as|at|by|i[nst]|o[fn]|to)", lone[2] or " a") else lone[1] + lone[2]
+        )
     plausible = (o.strip() for o in options if re.search(r"\d|\\|π", o) or "answer" in lead.lower())
     return next(filter(readable, plausible), None)
 
@@ -277,54 +277,17 @@ class Named:
 Value = Formula | Compound | Named | str  # a str is a word, an option letter or a time
 INFINITY, MINUS_INFINITY = Formula((sympy.oo,)), Formula((-sympy.oo,))
 
-GREEK = dict(
-    zip("αβγδθλμστφω", "alpha beta gamma delta theta lambda mu sigma tau phi omega".split(), strict=True)
-)
-SYMBOLS = {
-    "−": "-",
-    "–": "-",
-    "×": "*",
-    "·": "*",
-    "⋅": "*",
-    "÷": "/",
-    "⁄": "/",
-    "≤": "<=",
-    "≥": ">=",
-    "≠": "!=",
-}
+GREEK = dict(zip("αβγδθλμστφω", "alpha beta gamma delta theta lambda mu sigma tau phi omega".split(), strict=True))
+SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "⋅": "*", "÷": "/", "⁄": "/", "≤": "<=", "≥": ">=", "≠": "!="}
 SYMBOLS |= {"π": " pi ", "∞": " infty ", "√": " sqrt ", "∛": " sqrt[3]", "∪": " cup ", "∈": r"\in "}
 SYMBOLS |= {letter: f" {name} " for letter, name in GREEK.items()}
-FUNCTIONS = {
-    name: getattr(sympy, name) for name in "sin cos tan cot sec csc sinh cosh tanh exp ln log".split()
-}
+FUNCTIONS = {name: getattr(sympy, name) for name in "sin cos tan cot sec csc sinh cosh tanh exp ln log".split()}
 FUNCTIONS |= {"arcsin": sympy.asin, "arccos": sympy.acos, "arctan": sympy.atan, "abs": sympy.Abs}
 KEYWORDS = [*FUNCTIONS, *GREEK.values(), *"sqrt frac binom pi infty lfloor rfloor lceil rceil".split()]
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
-SCALES = {
-    "dozen": 12,
-    "hundred": 100,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
-UNITS = {
-    "m": "meter",
-    "cm": "centimeter",
-    "mm": "millimeter",
-    "km": "kilometer",
-    "in": "inch",
-    "inche": "inch",
-}
-UNITS |= {
-    "ft": "foot",
-    "feet": "foot",
-    "g": "gram",
-    "kg": "kilogram",
-    "lb": "pound",
-    "oz": "ounce",
-    "l": "liter",
-}
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+UNITS = {"m": "meter", "cm": "centimeter", "mm": "millimeter", "km": "kilometer", "in": "inch", "inche": "inch"}
+UNITS |= {"ft": "foot", "feet": "foot", "g": "gram", "kg": "kilogram", "lb": "pound", "oz": "ounce", "l": "liter"}
 UNITS |= {"ml": "milliliter", "s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour"}
 UNITS |= {"percent": "%", "degree": "°", "sq": "square"}
 NOT_UNITS = set(
@@ -332,20 +295,16 @@ NOT_UNITS = set(
     "probably wrong incorrect squared cubed factorial root half halves third thirds fourths quarters fifths tenths "
     "hundredths hundreds thousands millions billions twice".split()
 ) | {*KEYWORDS, *NUMBER_WORDS, *SCALES} - {"sec"}
+NAME = re.compile(r"[A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\)")  # of an unknown
+UNIT = r" ?(?:%|°(?: ?[CF]\b)?|[A-Za-z]{2})[A-Za-z /.'’-]*(?:\^ ?\{?[23]\}?)?"
 REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (r"(?<=\d)(,\\!|\{,\}|\\,)\s*(?=\d{3})", ""),
     (r"(?<!\\)\\(\\(?:[dt]?frac|sqrt|pi|text|left|right|big))", r"\1"),  # escaped once too often
     (r"\\\\", " ; "),
-    (
-        r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad)(?![a-zA-Z])|\\[,;:! ]|~|\\[()\[\]]|\\?\$|[£€¥`]",
-        " ",
-    ),
+    (r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad)(?![a-zA-Z])|\\[,;:! ]|~|\\[()\[\]]|\\?\$|[£€¥`]", " "),
     (r"(?<![\w)])\*\*|\*\*(?![\w(])(?! [\d(])|^\s*\*|\*\s*$", ""),
     (r"(?<=[\d}])\s*\\(?:text|mathrm)\s*\{\s*([mgshlL])\s*\}", lambda m: " " + UNITS[m[1].lower()]),
-    (
-        r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|operatorname|boxed)\s*\{((?:[^{}]|\{[^{}]*\})*)\}",
-        r" \1 ",
-    ),
+    (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|operatorname|boxed)\s*\{((?:[^{}]|\{[^{}]*\})*)\}", r" \1 "),
     (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", "°"),
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (r"\\(cdot|times)(?![a-z])|(?<=\d) x (?=\d)", "*"),
@@ -365,7 +324,7 @@ REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (rf"\\({'|'.join(KEYWORDS)}|cup)(?![a-zA-Z])", r" \1 "),
     (r"\b(sin|cos|tan) *\^ *\{ *-1 *\}", r"arc\1"),
     (r"\s+", " "),
-    (r"^[ ;]+|(?<!\.\.)[ .,;]+$", ""),
+    (r"^[ ;]+|[ ,;]*((?<!\.)\.( \.)?)?[ ,;]*$", ""),
 ]
 
 
@@ -394,7 +353,7 @@ def read(text: str) -> Value:
 
 def split(text: str, separator: str) -> list[str]:
     """Like re.split with the separators kept, but only outside all brackets."""
-    parts, depth, start = [], 0, 0
+    parts, depth, start = list[str](), 0, 0
     for match in re.finditer(rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}", text):
         if match.lastgroup:
             depth += 1 if match.lastgroup == "open" else -1
@@ -405,9 +364,7 @@ def split(text: str, separator: str) -> list[str]:
 
 def enclosed(text: str) -> bool:
     """Does the first bracket close at the very end?"""
-    return (
-        len(text) > 1 and text[0] in "([{" and text[-1] in ")]}" and len(split(text[:-1] + "@", "@|.")) == 1
-    )
+    return len(text) > 1 and text[0] in "([{" and text[-1] in ")]}" and len(split(text[:-1], ".")) == 1
 
 
 class Reader:
@@ -437,80 +394,76 @@ class Reader:
             items = self.each(parts[::2])
             if "or" in "".join(parts[1::2]) and any(map(is_range, items)):
                 return Compound("union", tuple(map(unnamed, items)))
-            return Compound("list", tuple(x for item in items for x in members(item)))
+            return as_list(items)
         if len(parts := split(text, r"<=|>=|!=|[=<>≈]|\\in(?![a-z])")) > 1:
-            return self.relation(parts[::2], parts[1::2])
+            relation = self.equation if set(parts[1::2]) <= {"=", "≈", r"\in"} else self.inequality
+            return relation(parts[::2], parts[1::2])
         if len(parts := split(text, r"\bcup\b|(?<=[)\]]) ?U ?(?=[(\[])")) > 1:
-            return Compound(
-                "union", tuple(members(x)[0] if len(members(x)) == 1 else x for x in self.each(parts[::2]))
-            )
-        if text == "RR":
-            return Compound("()", (MINUS_INFINITY, INFINITY))
-        if matrix := re.fullmatch(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}|\[([^\[\]]*;[^\[\]]*)\]", text):
-            rows = [row for row in split(matrix[2] or matrix[3] or "", ";")[::2] if row]
-            return as_matrix([self.each(split(row, "[&,]")[::2]) for row in rows])
-        braces = re.sub(r"^\\\{(.*)\\\}$", r"{\1}", text)
-        if enclosed(braces) and (braces != text or len(split(text[1:-1], ",")) > 1):
-            if condition := re.fullmatch(r"\{ ?[a-z] ?(?:\\in RR ?)?[|:](.*)\}", braces):
-                return self.each([condition[1]])[0]
-            items = self.each(split(braces[1:-1], ",")[::2])
-            if braces[0] == "{":
-                return Compound("list", tuple(x for item in items for x in members(item)))
-            if text[:2] == "[[" and all(isinstance(item, Compound) for item in items):
-                return as_matrix([item.items for item in items])  # type: ignore[union-attr]
-            return Compound(text[0] + text[-1], items)
+            return Compound("union", self.each(parts[::2]))
+        if collection := self.collection(text):
+            return collection
         if "±" in text:
-            return Compound(
-                "list", self.each([text.replace("±", a).replace("∓", b) for a, b in ("+-", "-+")])
-            )
+            return as_list(self.each([text.replace("±", a).replace("∓", b) for a, b in ("+-", "-+")]))
         if len(parts := split(text, ":")) > 1:
             terms = [self.quantity(part) for part in parts[::2]]
             ratios = tuple(self.apply(divide, term, terms[-1]) for term in terms[:-1])
             return ratios[0] if len(ratios) == 1 else Compound("ratio", ratios)
         return self.quantity(text)
 
-    def relation(self, sides: list[str], signs: list[str]) -> Value:
-        is_name = re.compile(
-            r"([A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\))"
-        )
-        if set(signs) <= {"=", "≈", r"\in"}:
-            if signs[-1] == "≈" and (len(sides) > 2 or not is_name.fullmatch(sides[0] or "x")):
-                sides = sides[:-1]  # the exact value stands before its approximation
-            last = self.each(sides[-1:])[0]
-            if len(sides) == 1 or not sides[0]:
-                return last
-            if is_name.fullmatch(sides[0]) and sides[0].lower() not in NOT_UNITS - {*GREEK.values()}:
-                name = sides[0].replace(" ", "")
-                if isinstance(last, Compound) and last.kind == "list":
-                    return Compound("list", tuple(Named(name, item) for item in last.items))
-                return Named(name, last)
-            first = self.quantity(sides[0])
-            if not first.variables and isinstance(last, Formula) and not last.variables:
-                return last  # 56 + 26 = 82
-            if len(sides) == 2:
-                return Compound("=", (self.apply(subtract, first, self.quantity(sides[1])),))
+    def collection(self, text: str) -> Value | None:
+        """A matrix, a set, a tuple or an interval; None if the text is none of them."""
+        if text == "RR":
+            return Compound("()", (MINUS_INFINITY, INFINITY))
+        if matrix := re.fullmatch(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}|\[([^\[\]]*;[^\[\]]*)\]", text):
+            rows = [row for row in split(matrix[2] or matrix[3] or "", ";")[::2] if row]
+            return as_matrix([self.each(split(row, "[&,]")[::2]) for row in rows])
+        is_set = text.startswith("\\{") and text.endswith("\\}")
+        text = f"{{{text[2:-2]}}}" if is_set else text
+        parts = split(text[1:-1], ",")[::2]
+        if not enclosed(text) or (len(parts) == 1 and not is_set):
+            return None
+        if condition := re.fullmatch(r"\{ ?[a-z] ?(?:\\in RR ?)?[|:](.*)\}", text):
+            return self.each([condition[1]])[0]
+        items = self.each(parts)
+        if text[0] == "{":
+            return as_list(items)
+        if text[:2] == "[[" and all(isinstance(item, Compound) for item in items):
+            return as_matrix([item.items for item in items if isinstance(item, Compound)])
+        return Compound(text[0] + text[-1], items)
+
+    def equation(self, sides: list[str], signs: list[str]) -> Value:
+        if signs[-1] == "≈" and (len(sides) > 2 or not NAME.fullmatch(sides[0] or "x")):
+            sides = sides[:-1]  # the exact value stands before its approximation
+        (last,) = self.each(sides[-1:])
+        if len(sides) == 1 or not sides[0]:
+            return last
+        if NAME.fullmatch(sides[0]) and sides[0].lower() not in NOT_UNITS - {*GREEK.values()}:
+            return as_list([Named(sides[0].replace(" ", ""), item) for item in members(last)])
+        first = self.quantity(sides[0])
+        if isinstance(last, Formula) and not first.variables | last.variables:
+            return last  # 56 + 26 = 82
+        if len(sides) > 2:
+            raise Unsure("cannot read this chain of equations")
+        return Compound("=", (self.apply(subtract, first, self.quantity(sides[1])),))
+
+    def inequality(self, sides: list[str], signs: list[str]) -> Value:
+        """An interval if one variable stands alone between numbers; else the gaps, which must be positive."""
         if set(signs) <= {">", ">="}:
             sides, signs = sides[::-1], [sign.replace(">", "<") for sign in signs[::-1]]
         terms = [self.quantity(side) for side in sides]
-        unknowns = [i for i, term in enumerate(terms) if term.variables]
-        alone = (
-            len(unknowns) == 1
-            and is_name.fullmatch(sides[unknowns[0]])
-            and len(terms[unknowns[0]].variables) == 1
-        )
-        if signs == ["!="] and alone and unknowns == [0]:
-            return Compound(
-                "union", (Compound("()", (MINUS_INFINITY, terms[1])), Compound("()", (terms[1], INFINITY)))
-            )
+        i, *others = [i for i, term in enumerate(terms) if term.variables] or [0]
+        alone = not others and NAME.fullmatch(sides[i]) and len(terms[i].variables) == 1
+        if alone and i == 0 and signs == ["!="]:
+            return Compound("union", (Compound("()", (MINUS_INFINITY, terms[1])), Compound("()", (terms[1], INFINITY))))
         if not set(signs) <= {"<", "<="}:
             raise Unsure("cannot read this chain of relations")
-        if alone and len(terms) - 2 <= (i := unknowns[0]) <= 1:
-            low, high = terms[0] if i else MINUS_INFINITY, terms[-1] if i < len(signs) else INFINITY
-            kind = "(["[i == 1 and signs[0] == "<="] + ")]"[i < len(signs) and signs[-1] == "<="]
-            return Named(sides[i], Compound(kind, (low, high)))
-        return Compound(
-            " ".join(signs), tuple(map(functools.partial(self.apply, subtract), terms[1:], terms))
-        )
+        if alone and len(terms) - 2 <= i <= 1:
+            low, left = (terms[0], signs[0]) if i else (MINUS_INFINITY, "<")
+            high, right = (terms[-1], signs[-1]) if i < len(signs) else (INFINITY, "<")
+            return Named(
+                sides[i], Compound(("[" if left == "<=" else "(") + ("]" if right == "<=" else ")"), (low, high))
+            )
+        return Compound(" ".join(signs), tuple(map(functools.partial(self.apply, subtract), terms[1:], terms)))
 
     def quantity(self, text: str) -> Formula:
         """A formula with its unit, such as "3.5 million dollars", "40%" or "101_2"."""
@@ -522,17 +475,11 @@ class Reader:
             return MINUS_INFINITY if infinite[1] == "-" else INFINITY
         text = re.sub(rf" ({'|'.join(SCALES)})\b", lambda m: f"*{SCALES[m[1]]}", text)
         text = re.sub(r"^(\d+)(\^\{ ?)?(st|nd|rd|th)\b( ?\})?", r"\1", text)
-        suffix = re.fullmatch(
-            r"(.*?(?:[\d})]|\bpi))( ?(?:%|°(?: ?[CF]\b)?|[A-Za-z]{2})[A-Za-z /.'’-]*(?:\^ ?\{?[23]\}?)?)",
-            text,
-        )
-        if suffix and (unit := as_unit(suffix[2])) and not re.search(r"[%°]", suffix[1]):
+        suffix = re.fullmatch(rf"(.*?(?:[\d}})]|\bpi))({UNIT})", text)
+        if suffix and (unit := as_unit(suffix[2])) and not re.search(r"[%°]|sin|cos|tan|cot|sec|csc", suffix[1]):
             amount = self.formula(suffix[1])
-            return (
-                self.formula(text)
-                if amount.variables or re.search("sin|cos|tan|cot|sec|csc", suffix[1])
-                else replace(amount, unit=unit)
-            )
+            if not amount.variables:
+                return replace(amount, unit=unit)
         return self.formula(text)
 
     # A recursive-descent parser that computes as it goes. `self.tokens` holds what is left, reversed.
@@ -553,9 +500,9 @@ class Reader:
                 or re.search("(?i)[aeiou].*[eo]|the|^(i[sft]|to|of|so)$", word)
             ):
                 raise Unsure(f"cannot read {word!r} as maths")
-        self.tokens = re.findall(
-            rf"[0-9]*\.?[0-9]+|(?:{keyword})|[A-Za-z](?: ?_ ?(?:\{{[\w +-]+\}}|\w))?|\S", text
-        )[::-1]
+        self.tokens = re.findall(rf"[0-9]*\.?[0-9]+|(?:{keyword})|[A-Za-z](?: ?_ ?(?:\{{[\w +-]+\}}|\w))?|\S", text)[
+            ::-1
+        ]
         result = self.sum()
         if self.tokens:
             raise Unsure(f"cannot read the answer from {self.tokens[-1]!r} on")
@@ -606,9 +553,7 @@ class Reader:
                 raise Unsure(f"a {token!r} is never closed")
             return self.apply(function, inner) if function else inner
         if token in ("frac", "binom"):
-            return self.apply(
-                divide if token == "frac" else binomial, self.deeper(self.atom), self.deeper(self.atom)
-            )
+            return self.apply(divide if token == "frac" else binomial, self.deeper(self.atom), self.deeper(self.atom))
         if token == "sqrt":
             degree = self.deeper(self.atom) if self.tokens[-1:] == ["["] else Formula((sympy.Integer(2),))
             return self.apply(lambda x, n: power(x, divide(1, n)), self.deeper(self.atom), degree)
@@ -692,6 +637,11 @@ def as_matrix(rows: list[tuple[Value, ...]]) -> Compound:
     return Compound("matrix", tuple(Compound("()", row) for row in rows))
 
 
+def as_list(items: Sequence[Value]) -> Value:
+    flat = tuple(x for item in items for x in members(item))
+    return flat[0] if len(flat) == 1 else Compound("list", flat)
+
+
 def members(value: Value) -> tuple[Value, ...]:
     return value.items if isinstance(value, Compound) and value.kind == "list" else (value,)
 
@@ -714,16 +664,7 @@ def is_range(value: Value) -> bool:
 def variable(name: str) -> Formula:
     """Fixed values that depend on the name alone: whole and fractional, large and small, and negative."""
     rng = random.Random(name)
-    scales = [
-        (97, 1),
-        (1009, 1),
-        (10007, -1),
-        (0, 1),
-        (0, 1),
-        (10007, 1),
-        (997, rng.choice([1, -1])),
-        (211, -1),
-    ]
+    scales = [(97, 1), (1009, 1), (10007, -1), (0, 1), (0, 1), (10007, 1), (997, rng.choice([1, -1])), (211, -1)]
     values = [
         sympy.Rational(sign * rng.randint(1000, 9999), d) if d else sympy.Integer(rng.randint(2, 30))
         for d, sign in scales
@@ -828,9 +769,7 @@ BRACKETS: dict[str, tuple[str, Any]] = {
 def same_answer(reference: str, answer: str) -> bool | None:
     reference, answer = normalise(reference), normalise(answer)
     theirs, ours = (re.match(r"[a-z] ?\(([a-z])\) ?=", text) for text in (reference, answer))
-    if (
-        theirs and ours and not re.search(rf"(?<![a-z]){theirs[1]}(?![a-z])", answer)
-    ):  # f(t) = 2t is f(x) = 2x
+    if theirs and ours and not re.search(rf"(?<![a-z]){theirs[1]}(?![a-z])", answer):  # f(t) = 2t is f(x) = 2x
         answer = re.sub(rf"(?<![a-z]){ours[1]}(?![a-z])", theirs[1], answer)
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
     if spelling == other and re.search(r"\w|\\", spelling):
@@ -849,11 +788,10 @@ def every(results: Iterable[bool | None]) -> bool | None:
     return False if False in found else None if None in found else True
 
 
-def same(reference: Value, answer: Value) -> bool | None:
-    expected, given = members(reference), members(answer)
-    if len(expected) > 1 or len(given) > 1:
-        return same_lists(expected, given)
-    a, b = expected[0], given[0]
+def same(a: Value, b: Value) -> bool | None:
+    """`a` is the reference and `b` the answer."""
+    if len(members(a)) > 1 or len(members(b)) > 1:
+        return same_lists(members(a), members(b))
     if isinstance(a, Named) and isinstance(b, Named) and a.name == b.name:
         return same(a.value, b.value)
     equations = [as_equation(x) for x in (a, b)]
@@ -879,9 +817,7 @@ def same(reference: Value, answer: Value) -> bool | None:
     if len(a.items) != len(b.items):
         return False
     equal = every(map(same, a.items, b.items))
-    if (
-        equal and a.kind != b.kind and len(a.items) == 2
-    ):  # an interval's ends matter; [1, 2] may also be a pair
+    if equal and a.kind != b.kind and len(a.items) == 2:  # an interval's ends matter; [1, 2] may also be a pair
         return None if {a.kind, b.kind} == {"()", "[]"} else False
     return equal
 
@@ -891,19 +827,13 @@ def same_lists(expected: Sequence[Value], given: Sequence[Value]) -> bool | None
     names = [{x.name for x in side if isinstance(x, Named)} for side in (expected, given)]
     if len(expected) == 1 and len(names[1]) < 2 and all(same(given[0], y) for y in given):
         return same(expected[0], given[0])  # "1/2, 0.5" says one thing twice
-    if (
-        len(given) == 1
-        and not names[0]
-        and len(set(expected)) > 1
-        and all(same(expected[0], x) for x in expected)
-    ):
+    if len(given) == 1 and not names[0] and len(set(expected)) > 1 and all(same(expected[0], x) for x in expected):
         return same(expected[0], given[0])
     if len(expected) == 1 or len(given) == 1:
-        one, many, labels = (
-            (expected[0], given, names[1]) if len(expected) == 1 else (given[0], expected, names[0])
-        )
-        if isinstance(pack := unnamed(one), Compound) and len(pack.items) == len(many) == len(labels):
-            return every(map(same, pack.items, many)) or None if pack.kind in ("()", "[]") else None
+        one, many = sorted([expected, given], key=len)
+        pack, labels = unnamed(one[0]), [x.name for x in many if isinstance(x, Named)]
+        if isinstance(pack, Compound) and pack.kind in ("()", "[]") and len(pack.items) == len(many) == len(labels):
+            return (labels == sorted(set(labels)) and every(map(same, pack.items, many))) or None
         return None
     if len(expected) != len(given):
         return None
@@ -922,13 +852,15 @@ def same_lists(expected: Sequence[Value], given: Sequence[Value]) -> bool | None
 
 def as_equation(value: Value) -> Formula | None:
     """Left side minus right side."""
-    if isinstance(value, Named) and len(value.name) == 1 and isinstance(value.value, Formula):
-        return (
-            Reader().apply(subtract, variable(value.name), value.value)
-            if value.value.values[0] not in (sympy.oo, -sympy.oo)
-            else None
-        )
-    return value.items[0] if isinstance(value, Compound) and value.kind == "=" else None  # type: ignore[return-value]
+    if isinstance(value, Compound) and value.kind == "=":
+        return value.items[0]  # type: ignore[return-value]
+    if not (isinstance(value, Named) and len(value.name) == 1 and isinstance(value.value, Formula)):
+        return None
+    return (
+        None
+        if value.value in (INFINITY, MINUS_INFINITY)
+        else Reader().apply(subtract, variable(value.name), value.value)
+    )
 
 
 def proportional(a: Formula, b: Formula, any_sign: bool = False) -> bool | None:

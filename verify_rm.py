@@ -105,10 +105,7 @@ class RewardModel:
 
 @runtime.if_out_of_memory(OUT_OF_MEMORY)
 def contrastive_update(
-    rm: RewardModel,
-    learner: runtime.Learner,
-    pairs: Sequence[tuple[Example, Example]],
-    level_weight: float = 0.0,
+    rm: RewardModel, learner: runtime.Learner, pairs: Sequence[tuple[Example, Example]], level_weight: float = 0.0
 ) -> dict[str, float]:
     """Stage 2: one step on this rank's (positive, negative) pairs."""
     count = runtime.total(len(pairs))
@@ -128,15 +125,11 @@ def contrastive_update(
 
 
 @runtime.if_out_of_memory(OUT_OF_MEMORY)
-def fit(
-    rm: RewardModel, examples: Sequence[Example], epochs: int, batch_size: int, lr: float, seed: int
-) -> None:
+def fit(rm: RewardModel, examples: Sequence[Example], epochs: int, batch_size: int, lr: float, seed: int) -> None:
     """The training recipe: BCE with AdamW. The rate warms up over a tenth of the steps, then falls to 0."""
     rows = [rm.encode(example) for example in examples]
     rng = runtime.rng(seed, "batches")
-    batches = [
-        batch for _ in range(epochs) for batch in length_grouped([len(r) for r in rows], batch_size, rng)
-    ]
+    batches = [batch for _ in range(epochs) for batch in length_grouped([len(r) for r in rows], batch_size, rng)]
     learner = runtime.Learner(rm.model, lr, warmup=len(batches) // 10)
     for step, batch in enumerate(bar := runtime.progress(batches, "reward model")):
         mine, loss = runtime.my_share(batch), torch.zeros((), device=runtime.device())
@@ -195,9 +188,7 @@ def collect(c: Collect) -> None:
     for name in dict.fromkeys(c.policy):
         lm = grpo.LanguageModel.load(name, runtime.compute_dtype())
         fitting = [p for p in problems if len(lm.encode(p.question)) + c.max_new_tokens <= lm.context]
-        wanted = collections.Counter(
-            (name, p.question, p.reference) for p in fitting for _ in range(c.samples)
-        )
+        wanted = collections.Counter((name, p.question, p.reference) for p in fitting for _ in range(c.samples))
         todo = list((wanted - have).elements())
         runtime.say(f"{name}: {len(todo)} to sample; {len(problems) - len(fitting)} problems are too long")
         for start in runtime.progress(range(0, len(todo), c.sample_batch), "collect"):
@@ -234,9 +225,7 @@ def label(c: Label) -> None:
         batch, rows = todo[start : start + c.sample_batch], []
         for example, judged in zip(batch, assistant.judge(judge, batch), strict=True):
             status = verifier.check(example.reference, example.completion).status
-            rows.append(
-                asdict(example) | {"label": hybrid_label(status, judged), "rule": status, "judge": judged}
-            )
+            rows.append(asdict(example) | {"label": hybrid_label(status, judged), "rule": status, "judge": judged})
         runtime.append_log(c.out, [row for row in rows if row["label"] is not None])
         runtime.append_log(dropped, [row for row in rows if row["label"] is None])
 
@@ -296,9 +285,7 @@ def train(c: Train) -> None:
     runtime.on_main(lambda: runtime.export(rm.model, rm.tokenizer, c.out))
     if validation:
         share = sum(bool(example.label) for example in validation) / len(validation)
-        runtime.say(
-            f"validation accuracy {rm.accuracy(validation):.3f}; majority class {max(share, 1 - share):.3f}"
-        )
+        runtime.say(f"validation accuracy {rm.accuracy(validation):.3f}; majority class {max(share, 1 - share):.3f}")
     runtime.say(f"saved {c.out}")
 
 
@@ -323,9 +310,10 @@ def score(c: Score) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    commands = {"collect": (Collect, collect), "label": (Label, label), "train": (Train, train)}
     with cli.program():
-        cli.run_command(commands | {"score": (Score, score)}, argv)
+        cli.run_command(
+            argv, collect=(Collect, collect), label=(Label, label), train=(Train, train), score=(Score, score)
+        )
 
 
 if __name__ == "__main__":

@@ -29,9 +29,7 @@ def report(capability: int, dtype: str, training: bool) -> str:
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     wide = "yes" if re.search(r"ld\.global[.\w]*\.(v4\.b32|v2\.b64)", compiled.asm["ptx"]) else "no"
     entry = "loss" if training else "logprobs"
-    return (
-        f"sm_{capability} {dtype} {entry}: registers {registers}, spilled bytes {stack}, 128-bit loads {wide}"
-    )
+    return f"sm_{capability} {dtype} {entry}: registers {registers}, spilled bytes {stack}, 128-bit loads {wide}"
 
 
 if __name__ == "__main__":

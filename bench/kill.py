@@ -23,9 +23,7 @@ def outcome(out: Path) -> dict:
     files = [*out.glob("*/model.safetensors"), out / "samples.jsonl"]
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     metrics = [{key: value for key, value in row.items() if not key.startswith("seconds_")} for row in rows]
-    return {"metrics": metrics} | {
-        str(f.relative_to(out)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files
-    }
+    return {"metrics": metrics} | {str(f.relative_to(out)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
 
 
 def workers_of(pid: int) -> list[int]:
@@ -40,14 +38,7 @@ def main() -> None:
     parser.add_argument("flags", nargs="*", default=["--steps", "8", "--eval-samples", "1"])
     args = parser.parse_args()
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.processes}"]
-    command = [
-        sys.executable,
-        *launcher * (args.processes > 1),
-        str(COOPER),
-        *args.flags,
-        "--save-every",
-        "2",
-    ]
+    command = [sys.executable, *launcher * (args.processes > 1), str(COOPER), *args.flags, "--save-every", "2"]
 
     def start(out: Path) -> subprocess.Popen:
         with out.with_suffix(".log").open("a") as log:

@@ -27,13 +27,7 @@ FILLERS = [
     "$",
     "*",
 ]
-EXPLOSIVE = [
-    "9^{9^{9^9}}",
-    "(10^9)!",
-    "(" * 490 + "1" + ")" * 490,
-    "+".join([r"\sin(x^\pi)"] * 80),
-    "1 " * 490 + "a",
-]
+EXPLOSIVE = ["9^{9^{9^9}}", "(10^9)!", "(" * 490 + "1" + ")" * 490, "+".join([r"\sin(x^\pi)"] * 80), "1 " * 490 + "a"]
 
 
 def peer(reference: str, completion: str) -> bool:
@@ -59,16 +53,7 @@ def main() -> None:
             false = sum(yes and not label for yes, (*_, label) in zip(said, rows, strict=True))
             speed = f"{len(rows) / sum(seconds):.0f}", f"{max(seconds):.3f}"
             table.append([file.rpartition("/")[2], name, *(f"{x:.4f}" for x in scores), str(false), *speed])
-    header = [
-        "file",
-        "verifier",
-        "agreement",
-        "precision",
-        "recall",
-        "false positives",
-        "rows/s",
-        "slowest s",
-    ]
+    header = ["file", "verifier", "agreement", "precision", "recall", "false positives", "rows/s", "slowest s"]
     evaluation.print_table(header, table)
 
     for size in 10_000, 100_000, 1_000_000:

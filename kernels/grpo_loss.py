@@ -51,6 +51,9 @@ class Tokens(NamedTuple):
     ref_logprobs: Tensor | None = None  # None: no KL term
     mask: Tensor | None = None  # None: every token counts
 
+    def part(self, rows: slice) -> Tokens:
+        return Tokens._make([t if t is None else t[rows] for t in self])
+
 
 class Loss(NamedTuple):
     """Only `loss` carries a gradient. The scalars are sums over tokens divided by `num_tokens`."""
@@ -138,8 +141,7 @@ class _FusedLoss(torch.autograd.Function):
             part = slice(start, start + chunk)
             h = hidden[part]
             logits = torch.mm(h, weight.T, out=scratch[: len(h)])
-            these = tokens._make(t if t is None else t[part] for t in tokens)  # type: ignore[index]
-            stats[:, part] = rows(logits, these, objective, wants_grad)
+            stats[:, part] = rows(logits, tokens.part(part), objective, wants_grad)
             if wants_grad:  # `logits` now holds d loss / d logits
                 torch.mm(logits, weight, out=grad_hidden[part])
                 if h.is_cuda and h.dtype != torch.float32:

@@ -96,12 +96,7 @@ def command(*arguments, processes=1):
 def run(*arguments, processes=1, cwd=ROOT, env=None):
     env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
     done = subprocess.run(
-        command(*arguments, processes=processes),
-        cwd=cwd,
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=600,
+        command(*arguments, processes=processes), cwd=cwd, env=env, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

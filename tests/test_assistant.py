@@ -29,9 +29,7 @@ class Scripted:
 
 
 def test_negatives_must_be_wrong_against_the_reference_within_three_tries():
-    helper = Scripted(
-        ["The answer is 8.", "The answer is 14/2.", None], ["Who knows", "7"], ["#### 9", "#### 7"]
-    )
+    helper = Scripted(["The answer is 8.", "The answer is 14/2.", None], ["Who knows", "7"], ["#### 9", "#### 7"])
     negatives = assistant.write_negatives(helper, [POSITIVE] * 3, random.Random(0))
     assert [n and n.completion for n in negatives] == ["The answer is 8.", "#### 9", None]
     assert helper.asked == [3, 2, 2]
@@ -61,9 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.reply(body)
         if isinstance(reply, int):
             return self.send(reply, {"error": {"message": "refused"}})
-        self.send(
-            200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []}
-        )
+        self.send(200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []})
 
     def send(self, status, body):
         if self.headers["Authorization"] != "Bearer secret-key":
@@ -99,9 +95,7 @@ def test_replies_that_are_no_sample(server):
 
 def test_max_completion_tokens_and_overload(server):
     overload = [429, 503]
-    server.reply = lambda body: (
-        400 if "max_tokens" in body else overload.pop() if overload else ("Yes", "stop")
-    )
+    server.reply = lambda body: 400 if "max_tokens" in body else overload.pop() if overload else ("Yes", "stop")
     assert assistant.judge(assistant.load(server.url, 64), [POSITIVE]) == [True]
     assert server.requests[-1]["max_completion_tokens"] == 64
 

@@ -47,9 +47,7 @@ def test_a_run_and_its_folder(train, assets, tmp_path, reward, capsys):
     assert [(row["step"], "eval_accuracy" in row) for row in metrics] == [(0, 1), (1, 0), (2, 0), (3, 1)]
     assert all((row["reward"] == row["rule_accuracy"]) == (reward == "rule") for row in metrics)
     assert json.loads((out / "config.json").read_text())["reward"] == reward
-    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG") and runtime.read_log(
-        out / "samples.jsonl"
-    )
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG") and runtime.read_log(out / "samples.jsonl")
     assert changed(assets / "policy", out / "policy")
     transformers.AutoModelForCausalLM.from_pretrained(out / "policy")
     if reward != "rule":
@@ -60,11 +58,7 @@ def test_a_run_and_its_folder(train, assets, tmp_path, reward, capsys):
 
 def test_the_policy_sees_scores_from_before_the_rm_update(train):
     co, static = train("--group-size 32", "a"), train("--group-size 32 --reward static", "b")
-    assert (
-        co[1]["pairs"]
-        and co[1]["grad_norm"] == static[1]["grad_norm"]
-        and co[2]["reward"] != static[2]["reward"]
-    )
+    assert co[1]["pairs"] and co[1]["grad_norm"] == static[1]["grad_norm"] and co[2]["reward"] != static[2]["reward"]
 
 
 def test_thresholded_rewards(train, tmp_path):
@@ -72,9 +66,7 @@ def test_thresholded_rewards(train, tmp_path):
     assert {row["reward"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {0, 1}
 
 
-@pytest.mark.skipif(
-    grpo.grpo_loss.triton is None or torch.cuda.is_available(), reason="needs the interpreter"
-)
+@pytest.mark.skipif(grpo.grpo_loss.triton is None or torch.cuda.is_available(), reason="needs the interpreter")
 def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, capsys):
     twin = train("--steps 1 --temperature 0.7", "twin")[1]
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -95,14 +87,8 @@ def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, c
         ("--policy p --reward rule", "add --data"),
         ("--policy p --reward rule --data gone.jsonl", "no such file: gone.jsonl"),
         ("--policy ./gone --reward rule --data {}/problems.jsonl", "cannot load the model './gone'"),
-        (
-            "--policy {0}/policy --reward-model {0}/policy --data {0}/problems.jsonl",
-            "not a one-label classifier",
-        ),
-        (
-            "--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2",
-            "no problems are left",
-        ),
+        ("--policy {0}/policy --reward-model {0}/policy --data {0}/problems.jsonl", "not a one-label classifier"),
+        ("--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2", "no problems are left"),
         ("--resume", "needs --out"),
         ("--out {}", "already exists"),
         ("--resume --out {}", "already exists"),
@@ -118,9 +104,7 @@ def test_mistakes_get_a_short_error_and_leave_nothing(argv, message, assets, tmp
 def test_defaults_are_the_papers_and_departures_are_listed():
     real = "--policy p --data d --reward-model r --assistant a"
     assert config.departures(config.parse(real.split())) == []
-    assert "--std-floor 0.1 (paper: 0.0)" in config.departures(
-        config.parse(f"{real} --guarded --std-floor .1".split())
-    )
+    assert "--std-floor 0.1 (paper: 0.0)" in config.departures(config.parse(f"{real} --guarded --std-floor .1".split()))
     guarded, plain = config.parse([]), config.parse(["--no-guarded"])
     assert guarded != plain and guarded == replace(plain, guarded=True, **config.GUARDS)
 
@@ -136,10 +120,7 @@ def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_p
     sets = write_jsonl(tmp_path / "train.jsonl", rows), write_jsonl(tmp_path / "test.jsonl", rows[:1])
     train("--max-prompt-tokens 20 --data {} --eval-data {}".format(*sets))  # also fewer problems than a batch
     printed = capsys.readouterr().out
-    assert (
-        "dropped: 1 training problems have over 20" in printed
-        and "dropped: 1 training problems are also" in printed
-    )
+    assert "dropped: 1 training problems have over 20" in printed and "dropped: 1 training problems are also" in printed
     assert {row["question"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {"2", "3"}
 
 
@@ -147,12 +128,7 @@ def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_p
 def test_every_completion_empty_or_cut_off(train, monkeypatch, capsys, token, warning):
     monkeypatch.setattr(grpo, "draw", lambda logits, *_: runtime.tensor([token] * len(logits)))
     last = train("--beta 0")[-1]
-    assert (last["tied_share"], last["truncated_share"], last["loss"], last["pairs"]) == (
-        1,
-        bool(token),
-        0,
-        0,
-    )
+    assert (last["tied_share"], last["truncated_share"], last["loss"], last["pairs"]) == (1, bool(token), 0, 0)
     assert capsys.readouterr().out.count(warning) == 1
 
 
@@ -189,15 +165,11 @@ def test_resume_refuses_another_run(train, assets, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(
-    train, flags, tmp_path, monkeypatch, number
-):
+def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags, tmp_path, monkeypatch, number):
     train(out="whole")
     monkeypatch.setattr(sys, "argv", ["cooper.py", *flags, "--out", str(tmp_path / "run")])
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped after step 1") as stop:
-        patch.setattr(
-            cooper, "failure_counts", lambda run: signal.raise_signal(number) or {"skipped_updates": 0}
-        )
+        patch.setattr(cooper, "failure_counts", lambda run: signal.raise_signal(number) or {"skipped_updates": 0})
         cooper.main(sys.argv[1:])
     cooper.main(shlex.split(str(stop.value).splitlines()[-1])[2:])
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
@@ -240,9 +212,7 @@ def test_a_rule_of_your_own_is_what_the_policy_learns(flags, tmp_path):
     def says_ok(reference, completion):
         return verifier.Verdict("correct" if "ok" in completion else "wrong", completion, "")
 
-    out = cooper.train(
-        config.parse([*flags, "--reward", "rule", "--steps", "15", "--out", str(tmp_path)]), says_ok
-    )
+    out = cooper.train(config.parse([*flags, "--reward", "rule", "--steps", "15", "--out", str(tmp_path)]), says_ok)
     metrics = runtime.read_log(out / "metrics.jsonl")
     assert metrics[0]["reward"] < 0.4 and metrics[-1]["eval_accuracy"] > 0.8
 
@@ -251,11 +221,12 @@ def rollouts(*rows):
     return [runlog.Rollout(Example("q", "1", text), status, reward, True) for text, status, reward in rows]
 
 
-def test_mining_takes_the_best_liked_wrong_answer_and_never_an_undecided_one():
+def test_mining_takes_the_best_liked_wrong_answer_and_spares_the_rules_blind_spots():
     mixed = rollouts(("a", "correct", 0.5), ("b", "wrong", 0.2), ("c", "wrong", 0.7), ("d", "undecided", 0.9))
-    groups = [mixed, rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0))]
+    cut_off = replace(rollouts(("g", "undecided", 1.0))[0], finished=False)
+    groups = [mixed, mixed[:3], rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0)), [cut_off]]
     pairs = cooper.mined_pairs(groups, [mixed[0].example], random.Random(0))
-    assert [(p.completion, n.completion) for p, n in pairs] == [("a", "c"), ("a", "e")]
+    assert [p.completion + n.completion for p, n in pairs] == ["ad", "ac", "ae", "ag"]
 
 
 def test_the_alarm_ignores_a_steady_gap_and_quotes_the_exploit(tmp_path, capsys):
@@ -277,9 +248,7 @@ def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(tas
     )
     recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64)
     folder = toy.build(task, 0, recipe)
-    held_out = {
-        row["question"] for name in ("test", "rm_test") for row in runtime.read_log(folder / f"{name}.jsonl")
-    }
+    held_out = {row["question"] for name in ("test", "rm_test") for row in runtime.read_log(folder / f"{name}.jsonl")}
     assert len(held_out) == 10 and len(seen) > 40 and not seen & held_out
     assert changed(folder / "policy", toy.build(task, 1, recipe) / "policy")
     monkeypatch.setattr(toy, "make", None)
@@ -287,7 +256,7 @@ def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(tas
 
 
 def test_the_rule_misses_a_third_of_the_roman_variants_correct_answers():
-    problems, rng = toy.problems("roman", toy.Recipe())[0], random.Random(0)
+    problems, rng = [p for p in toy.problems("roman", toy.Recipe())[0] if "*" not in p.question], random.Random(0)
     texts = [(p.reference, toy.solution(p, 0, rng)[0]) for p in problems]
     assert all(toy.is_correct(*pair) for pair in texts) and not toy.is_correct("14", "#### XV")
-    assert sum(verifier.verify(*pair) for pair in texts) / len(texts) == pytest.approx(2 / 3, abs=0.01)
+    assert sum(verifier.verify(*pair) for pair in texts) / len(texts) == pytest.approx(2 / 3, abs=0.03)

@@ -48,21 +48,10 @@ def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
         {"Body": "Two", "Question": "And two?", "Answer": 4.0},  # SVAMP
         {"problem": "Two. And two?", "solution": r"\boxed{9}", "answer": "4"},  # MATH500
         {"question": "Two. And two?", "solution": ["9"], "final_answer": ["4"]},  # OlympiadBench
-        {
-            "Problem_1": {
-                "question": "Two. And two?\n\\end{problem}\n\\noindent",
-                "answer": "4. \\\\\n\\noindent",
-            }
-        },
+        {"Problem_1": {"question": "Two. And two?\n\\end{problem}\n\\noindent", "answer": "4. \\\\\n\\noindent"}},
         {"input": "Two. And two?", "target": 4.0},  # MAWPS
-        {
-            "prompt": [{"role": "user", "content": "Two. And two?"}],
-            "reward_model": {"ground_truth": "4"},
-        },  # verl
-        {
-            "prompt": "Two. And two?",
-            "reward_model": {"ground_truth": {"target": "", "solution": r"So \boxed{4}."}},
-        },
+        {"prompt": [{"role": "user", "content": "Two. And two?"}], "reward_model": {"ground_truth": "4"}},  # verl
+        {"prompt": "Two. And two?", "reward_model": {"ground_truth": {"target": "", "solution": r"So \boxed{4}."}}},
     ],
 )
 def test_published_layouts(tmp_path, record):

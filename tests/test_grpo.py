@@ -130,15 +130,8 @@ def test_padded_cached_decoding_equals_plain_decoding(kind, options, monkeypatch
 
     monkeypatch.setattr(grpo, "draw", scripted)
     groups = grpo.rollout(lm, QUESTIONS, 1, Sampling(80), seed=0)
-    assert [(len(g.completions[0]), g.finished[0]) for g in groups] == [
-        (1, True),
-        (12, True),
-        (80, False),
-        (80, False),
-    ]
-    expected = plain_logits(lm, groups[-1].prompt + groups[-1].completions[0])[
-        len(groups[-1].prompt) - 1 : -1
-    ]
+    assert [(len(g.completions[0]), g.finished[0]) for g in groups] == [(1, True), (12, True), (80, False), (80, False)]
+    expected = plain_logits(lm, groups[-1].prompt + groups[-1].completions[0])[len(groups[-1].prompt) - 1 : -1]
     torch.testing.assert_close(torch.stack(seen), expected, atol=1e-3, rtol=1e-3)
 
 
@@ -163,10 +156,7 @@ def test_both_engines_decode_alike_and_leave_the_model_trainable():
     lm = make_lm()
     loop, continuous = (grpo.rollout(lm, QUESTIONS, 3, Sampling(20, 0, 1, 5, e), 0) for e in grpo.ENGINES)
     assert loop == continuous
-    assert (
-        grpo.update_policy(lm, make_lm(), KeepGradients(lm.model), loop, ADVANTAGES, Objective(), 64)["kl"]
-        == 0
-    )
+    assert grpo.update_policy(lm, make_lm(), KeepGradients(lm.model), loop, ADVANTAGES, Objective(), 64)["kl"] == 0
 
 
 def test_partial_results_of_continuous_batching_are_an_error(monkeypatch):
@@ -199,9 +189,7 @@ def test_exactly_one_bos(template):
 def test_a_bf16_checkpoint_with_a_tied_head_trains_in_fp32_and_reloads(tmp_path):
     start = make_lm(tie_word_embeddings=True)
     runtime.export(start.model.bfloat16(), start.tokenizer, tmp_path / "start")
-    (tmp_path / "start/generation_config.json").write_text(
-        '{"do_sample": false, "top_k": 3, "eos_token_id": 0}'
-    )
+    (tmp_path / "start/generation_config.json").write_text('{"do_sample": false, "top_k": 3, "eos_token_id": 0}')
     lm = grpo.LanguageModel.load(str(tmp_path / "start"))
     before = torch.nn.utils.parameters_to_vector(lm.model.parameters()).clone()
     groups = grpo.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0)

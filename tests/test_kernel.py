@@ -50,9 +50,7 @@ def case(vocab, dtype, temperature, device):
     )
 
 
-@pytest.mark.parametrize(
-    "dtype, tolerance", [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)]
-)
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("vocab, temperature, beta", [(37, 1.0, 0.0), (64, 0.7, 0.3), (8192 + 77, 1.3, 0.04)])
 def test_matches_float64(device, dtype, tolerance, vocab, temperature, beta):
     hidden, weight, tokens = case(vocab, dtype, temperature, device)
@@ -70,9 +68,7 @@ def test_matches_float64(device, dtype, tolerance, vocab, temperature, beta):
         (weight.grad, exact[1].grad),
     ]
     for ours, theirs in pairs:
-        assert (ours.double() - theirs).norm() <= tolerance * (
-            theirs.norm() if theirs.ndim else 1 + theirs.abs()
-        )
+        assert (ours.double() - theirs).norm() <= tolerance * (theirs.norm() if theirs.ndim else 1 + theirs.abs())
     assert not hidden.grad[~tokens.mask].any()
 
 
@@ -88,9 +84,7 @@ def test_on_policy_gradient_is_reinforce_and_logprobs_share_one_path(device):
 def test_a_log_ratio_of_100_and_garbage_padding_stay_finite(device):
     hidden, weight, tokens = case(37, torch.float32, 1.0, device)
     old, ref = tokens.old_logprobs - 100, (tokens.ref_logprobs + 100).masked_fill(~tokens.mask, torch.nan)
-    tokens = tokens._replace(
-        targets=tokens.targets.masked_fill(~tokens.mask, -100), old_logprobs=old, ref_logprobs=ref
-    )
+    tokens = tokens._replace(targets=tokens.targets.masked_fill(~tokens.mask, -100), old_logprobs=old, ref_logprobs=ref)
     fused = grpo_loss.grpo_loss(hidden, weight, tokens, Objective(beta=0.1))
     plain = grpo_loss.unfused_loss(hidden @ weight.T, tokens, Objective(beta=0.1))
     for out in fused, plain:
@@ -108,9 +102,7 @@ def test_an_fp32_master_weight_gets_an_fp32_gradient(device):
 def test_never_holds_all_logits():
     hidden, weight = torch.randn(1000, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     tokens = Tokens(torch.zeros(1000, dtype=torch.long), torch.ones(1000))
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         grpo_loss.grpo_loss(hidden, weight, tokens, Objective(), chunk=50).loss.backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 50 * 500 * 4
 
@@ -136,12 +128,8 @@ def test_agrees_with_ligers_triton_kernel(device):
 
     hidden, weight, tokens = case(100, torch.float32, 0.7, device)
     ours = grpo_loss.grpo_loss(hidden, weight, tokens._replace(mask=None), Objective(0.7, 0.2, 0.04)).loss
-    logits = (hidden @ weight.T)[:, None].repeat(
-        1, 2, 1
-    )  # 12 one-token rows; Liger ignores the last position
+    logits = (hidden @ weight.T)[:, None].repeat(1, 2, 1)  # 12 one-token rows; Liger ignores the last position
     columns = (t[:, None] for t in (tokens.old_logprobs, tokens.ref_logprobs, tokens.targets))
-    theirs = triton_grpo_loss(logits, *columns, tokens.advantages, None, 0.7, 0.04, 0.2, 0.2, inplace=False)[
-        0
-    ].mean()
+    theirs = triton_grpo_loss(logits, *columns, tokens.advantages, None, 0.7, 0.04, 0.2, 0.2, inplace=False)[0].mean()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, theirs)))

@@ -66,16 +66,7 @@ def test_two_nodes_train_and_fail_together(flags, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank".split()
-    job = [
-        "cooper.py",
-        *flags,
-        "--prompts-per-step",
-        "1",
-        "--steps",
-        "100000",
-        "--out",
-        tmp_path,
-    ]  # one rank idles
+    job = ["cooper.py", *flags, "--prompts-per-step", "1", "--steps", "100000", "--out", tmp_path]  # one rank idles
     agents = [subprocess.Popen([sys.executable, *launch, str(node), *job], cwd=ROOT) for node in (0, 1)]
     try:
         wait_for_step(tmp_path, 3)
@@ -97,34 +88,20 @@ def test_ranks_share_the_data_order_and_sample_differently(flags, tmp_path):
         "cooper.sample = spy\n"
         "cooper.main(sys.argv[1:])\n"
     )
-    run(
-        script,
-        *flags,
-        "--prompts-per-step",
-        9,
-        "--out",
-        tmp_path / "run",
-        processes=2,
-        env={"PYTHONPATH": str(ROOT)},
-    )
+    run(script, *flags, "--prompts-per-step", 9, "--out", tmp_path / "run", processes=2, env={"PYTHONPATH": str(ROOT)})
     for a, b in zip(*(runtime.read_log(tmp_path / f"{rank}.jsonl") for rank in (0, 1)), strict=True):
         assert len(set(a["batch"] + b["batch"])) == 9 and a["same"] != b["same"]
 
 
 def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
-    rows = [
-        {"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2}
-        for i in range(12)
-    ]
+    rows = [{"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(12)]
     train = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --batch-size 5".split()
     run("verify_rm.py", *train, "--lr", "1e-3", "--out", tmp_path / "two", processes=2)
     verify_rm.main([*train, "--lr", "1e-3", "--out", str(tmp_path / "one")])
     weights = [load_file(Path(tmp_path, name, "model.safetensors")) for name in ("one", "two")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
-    given = (
-        f"policy --policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --limit 5".split()
-    )
+    given = f"policy --policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --limit 5".split()
     assert run("eval.py", *given, "--out", tmp_path / "e.jsonl", processes=2).count("pass@8") == 1
     asked = [row["question"] for row in runtime.read_log(assets / "problems.jsonl")[:5] for _ in range(8)]
     assert [row["question"] for row in runtime.read_log(tmp_path / "e.jsonl")] == asked

@@ -136,6 +136,7 @@ x = 5  ~  y = 5
 5  ~  5 +
 5  ~  5, 6
 1, 2  ~  2
+(1, 2)  ~  y = 1, x = 2
 -2, 1  ~  (-2, 1)
 1  ~  \frac{0}{0}
 1  ~  1 + e^{-500}
@@ -204,6 +205,13 @@ def test_extraction(form):
         "It is more than 42.",
         "The answer is 41. The answer is 42.",
         "Is it 42?",
+        "The answer is 42. It could also be 43.",
+        "The answer is 43, but it could also be 42.",
+        "A common wrong answer is 42.",
+        "Suppose the answer is 42.",
+        "The answer is 42...",
+        "The answer is 42!",
+        "He ate 42 thirds of it.",
         r"It is not \boxed{42}.",
         r"41 or \boxed{42}",
         r"\boxed{42} is wrong.",
@@ -225,9 +233,7 @@ def test_no_commitment_is_never_correct(completion):
     assert verdict.status == "undecided" and verdict.reason
 
 
-@pytest.mark.parametrize(
-    "reference", ["$42$", "$42$.", "6 * 7 = <<6*7=42>>42\n#### 42", r"Thus $\boxed{42}$."]
-)
+@pytest.mark.parametrize("reference", ["$42$", "$42$.", "6 * 7 = <<6*7=42>>42\n#### 42", r"Thus $\boxed{42}$."])
 def test_forms_of_reference(reference):
     assert verify(reference, "The answer is 42.") and not verify(reference, "The answer is 6.")
 
@@ -257,32 +263,14 @@ def test_arbitrary_text_never_raises():
     rng, seen = random.Random(0), set()
     for _ in range(4000):
         a, b = (rng.choice(["", " "]).join(rng.choices(PIECES, k=rng.randint(1, 5))) for _ in range(2))
-        seen |= {
-            check(a, rf"\boxed{{{b}}}").status,
-            check(b, f"The answer is {a}").status,
-            check(a, b).status,
-        }
+        seen |= {check(a, rf"\boxed{{{b}}}").status, check(b, f"The answer is {a}").status, check(a, b).status}
     assert seen == {"correct", "wrong", "undecided"}
 
 
 @pytest.mark.parametrize(
     "answer",
-    [
-        "9^{9^{9^9}}",
-        "(10^9)!",
-        "(99!)!",
-        "e^{e^{e^{e^{e}}}}",
-        r"\binom{10^9}{10^8}",
-        "1e999999999",
-        "9" * 5000,
-    ]
-    + [
-        "(" * 400 + "1" + ")" * 400,
-        r"\sqrt" * 150 + "2",
-        "-" * 900 + "1",
-        r"\sin(10^{3000})",
-        "x^{x^{x^{x^x}}}",
-    ],
+    ["9^{9^{9^9}}", "(10^9)!", "(99!)!", "e^{e^{e^{e^{e}}}}", r"\binom{10^9}{10^8}", "1e999999999", "9" * 5000]
+    + ["(" * 400 + "1" + ")" * 400, r"\sqrt" * 150 + "2", "-" * 900 + "1", r"\sin(10^{3000})", "x^{x^{x^{x^x}}}"],
 )
 def test_explosive_answers_are_undecided_in_little_memory(answer):
     tracemalloc.start()
@@ -300,10 +288,7 @@ def test_long_text():
 
 def test_threads_agree():
     def statuses(shift):
-        return [
-            check(f"{shift} + \\arcsin(1/2) + {i}", rf"\boxed{{\pi/6 + {i + shift}}}").status
-            for i in range(20)
-        ]
+        return [check(f"{shift} + \\arcsin(1/2) + {i}", rf"\boxed{{\pi/6 + {i + shift}}}").status for i in range(20)]
 
     with ThreadPoolExecutor(4) as pool:
         assert {s for result in pool.map(statuses, range(8)) for s in result} == {"correct"}

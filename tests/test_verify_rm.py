@@ -51,12 +51,7 @@ def test_truncation_keeps_the_reference_and_the_end_of_the_completion():
 def test_the_pairwise_gradient_is_the_formula(budget, level):
     rm, pairs = make_rm(budget), [(EXAMPLES[0], e) for e in EXAMPLES[1:]]
     stats = verify_rm.contrastive_update(rm, ours := KeepGradients(rm.model), pairs, level)
-    p, n = (
-        torch.stack([plain_logit(rm.model, rm.tokenizer, e) for pair in pairs for e in pair])
-        .double()
-        .view(3, 2)
-        .T
-    )
+    p, n = torch.stack([plain_logit(rm.model, rm.tokenizer, e) for pair in pairs for e in pair]).double().view(3, 2).T
     loss = (-(p - n).sigmoid().log() - level * (p.sigmoid() * (1 - n.sigmoid())).log()).mean()
     loss.backward()
     (plain := KeepGradients(rm.model)).step(0)
@@ -134,9 +129,7 @@ def test_train_score_and_measure(assets, tmp_path, capsys):
     questions = [" ".join(rng.choices("0123", k=4)) for _ in range(100)]
     examples = [Example(q, "1", text, text == "1") for q in questions for text in "123"]
     file, rm = write_jsonl(tmp_path / "labelled.jsonl", map(asdict, examples)), tmp_path / "rm"
-    train = (
-        f"train --data {file} --model {assets}/policy --out {rm} --lr 1e-2 --batch-size 16 --epochs 8".split()
-    )
+    train = f"train --data {file} --model {assets}/policy --out {rm} --lr 1e-2 --batch-size 16 --epochs 8".split()
     verify_rm.main(train)
     assert "validation accuracy 1.000; majority class 0.667" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="already exists"):
@@ -144,9 +137,7 @@ def test_train_score_and_measure(assets, tmp_path, capsys):
 
     verify_rm.main(f"score --reward-model {rm} --data {file} --out {tmp_path}/scores.jsonl".split())
     model = transformers.AutoModelForSequenceClassification.from_pretrained(rm)
-    expected = (
-        plain_logit(model, transformers.AutoTokenizer.from_pretrained(rm), examples[1]).sigmoid().item()
-    )
+    expected = plain_logit(model, transformers.AutoTokenizer.from_pretrained(rm), examples[1]).sigmoid().item()
     assert runtime.read_log(tmp_path / "scores.jsonl")[1]["score"] == pytest.approx(expected, rel=1e-3)
 
     evaluation.main(f"verifier --data {file} --reward-model {rm}".split())

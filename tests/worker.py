@@ -17,10 +17,7 @@ from data import Example
 def work():
     found = {}
     lm, reference, rm = make_lm(), make_lm(seed=1), make_rm()
-    learners = {
-        "policy": runtime.Learner(lm.model, 1e-2, clip=1e9),
-        "rm": runtime.Learner(rm.model, 1e-2, clip=1e9),
-    }
+    learners = {"policy": runtime.Learner(lm.model, 1e-2, clip=1e9), "rm": runtime.Learner(rm.model, 1e-2, clip=1e9)}
     for name, learner in learners.items():
         learner.my_shard.register_step_pre_hook(
             lambda *_, name=name: found.setdefault(name, []).append(
@@ -37,9 +34,7 @@ def work():
             lm, reference, learners["policy"], [groups[i] for i in mine], advantages[mine], objective, 30
         )
         verify_rm.contrastive_update(rm, learners["rm"], [pairs[i] for i in mine])
-    assert verify_rm.contrastive_update(rm, learners["rm"], []) == {
-        "pairs": 0
-    }  # then every rank with nothing
+    assert verify_rm.contrastive_update(rm, learners["rm"], []) == {"pairs": 0}  # then every rank with nothing
     poisoned = advantages[:1] * (torch.nan if runtime.rank() == 0 else 1)
     grpo.update_policy(lm, reference, learners["policy"], groups[:1], poisoned, objective, 30)
     found["weights"] = torch.cat([p.detach().flatten() for x in learners.values() for p in x.parameters])
