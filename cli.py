@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import math
 import os
 import sys
@@ -71,6 +72,8 @@ def program() -> Iterator[None]:
     """Wrap a script's main: errors that a user can fix become one line. COOPER_TRACEBACK=1 shows all."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a completion may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:

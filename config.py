@@ -1,5 +1,6 @@
 """Every setting of cooper.py, with its flag. The defaults are the paper's; presets change them."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,6 +112,8 @@ def parse(argv: Sequence[str]) -> Config:
         raise ValueError(f"--reward {c.reward} needs a reward model: {advice}")
     if c.resume and not c.out:
         raise ValueError("--resume needs --out, the folder of the run")
+    if c.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise ValueError("--tensorboard needs its package: pip install tensorboard")
     return c
 
 

@@ -131,7 +131,7 @@ def cell(record: dict[str, Any], role: str, tiers: list[list[str]]) -> Any:
     text = as_text(record[found[0]]).replace("\r\n", "\n")
     if role == "completion":
         return text  # may be empty: that is a completion too
-    text = text.strip()
+    text = text.replace("\xa0", " ").strip()
     if text.endswith("\\noindent"):  # Math Odyssey's LaTeX debris
         text = text.removesuffix("\\noindent").rstrip().removesuffix("\\end{problem}").rstrip("\\ \t\n")
         text = text.removesuffix(".") if role == "reference" else text
@@ -269,8 +269,8 @@ def csv_records(source: str, text: str, wanted: dict[str, list[list[str]]]) -> R
     """The header is the first line that, under some delimiter, names every column we need."""
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text).readlines()
-    for (skipped, line), delimiter in itertools.product(enumerate(lines[:50]), ",;\t|"):
-        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    for skipped, delimiter in itertools.product(range(min(50, len(lines))), ",;\t|"):
+        header = next(csv.reader([lines[skipped]], delimiter=delimiter, skipinitialspace=True), [])
         if all(matching(header, tiers) for tiers in wanted.values()):
             break
     else:

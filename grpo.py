@@ -62,6 +62,7 @@ class LanguageModel:
         self.model, self.tokenizer, self.recompute = model.to(runtime.device()).eval(), tokenizer, recompute
         listed = model.generation_config.eos_token_id
         self.stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+        self.vocabulary = len(tokenizer)  # the lm_head is often wider
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         takes_cache = "cache" in inspect.signature(model.forward).parameters
         self.cache_keyword = "cache" if takes_cache else "past_key_values"  # renamed in transformers 5.27
@@ -86,8 +87,7 @@ class LanguageModel:
         return self.tokenizer.encode(text, add_special_tokens=False)  # the template has written any BOS
 
     def decode(self, ids: list[int]) -> str:
-        known = len(self.tokenizer)  # the lm_head is often wider than the vocabulary
-        ids = [i for i in ids if i < known and i not in self.stop_ids]
+        ids = [i for i in ids if i < self.vocabulary and i not in self.stop_ids]
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     def inputs(self, ids: Tensor, mask: Tensor, cache: Any) -> dict[str, Any]:

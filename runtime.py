@@ -290,7 +290,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def remove_folder(path: Path) -> None:
     """Rename first, so that a kill half-way leaves no half folder under the real name."""
-    trash = path.with_name(".trash")
+    trash = path.with_name(".cooper-trash")
     shutil.rmtree(trash, ignore_errors=True)
     if path.exists():
         shutil.rmtree(path.rename(trash))

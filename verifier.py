@@ -107,7 +107,7 @@ CORRECTION = re.compile(r"\b(wait|actually|correct(ion|ed)|mistake|oops|sorry|re
 DOUBT = r"maybe|perhaps|possibly|probably|either|guess|(?:might|may|could)(?: also)? be"
 DOUBT_BEFORE = re.compile(
     rf"(\b({DOUBT}|or|not|cannot|never|wrong|incorrect|suppose|assume)|n't|\\neq?|≠)"
-    r"( (be|equal|to|think|sure|say|true|that|if|it|it's|is|the|final|correct|answer|my))*[\s:*$\\(\[]*$",
+    r"( (be|equal|to|think|sure|say|true|that|if|it|it's|is|the|final|correct|answer|my))*[ :*$\\(\[]*\Z",
     re.I,
 )
 DOUBT_AFTER = re.compile(
@@ -324,6 +324,7 @@ REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (rf"\\({'|'.join(KEYWORDS)}|cup)(?![a-zA-Z])", r" \1 "),
     (r"\b(sin|cos|tan) *\^ *\{ *-1 *\}", r"arc\1"),
     (r"\s+", " "),
+    (r"^ ?\{([^{},]*)\} ?$", r"\1"),
     (r"^[ ;]+|[ ,;]*((?<!\.)\.( \.)?)?[ ,;]*$", ""),
 ]
 
@@ -469,7 +470,7 @@ class Reader:
         """A formula with its unit, such as "3.5 million dollars", "40%" or "101_2"."""
         if text.lower() in NUMBER_WORDS:
             text = str(NUMBER_WORDS.index(text.lower()))
-        if base := re.fullmatch(r"\(?(\d+(?:\.\d+)?)\)? ?_ ?\{? ?(\d+) ?\}?", text):
+        if base := re.fullmatch(r"\(?(-?\d+(?:\.\d+)?)\)? ?_ ?\{? ?(\d+) ?\}?", text):
             return replace(self.formula(base[1]), unit=f"base {base[2]}")
         if infinite := re.fullmatch(r"([+-]?) ?infty", text):
             return MINUS_INFINITY if infinite[1] == "-" else INFINITY

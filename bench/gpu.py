@@ -12,6 +12,7 @@ import time
 import common
 import grpo_loss
 import loss as loss_bench
+import tokenizers
 import torch
 import transformers
 
@@ -19,7 +20,6 @@ import config
 import cooper
 import grpo
 import runtime
-import toy
 import verifier
 import verify_rm
 from data import Problem
@@ -53,8 +53,9 @@ def check_kernel(count: int, width: int, vocab: int) -> None:
 
 def check_steps(shape: dict[str, int], prompts: int, new_tokens: int) -> None:
     """Random weights never reach an answer, so a coin stands in for the rule and stage 2 gets its pairs."""
-    tokenizer = toy.new_policy("sums", toy.Recipe()).tokenizer
-    tokenizer.add_tokens([str(i) for i in range(100, 100 + shape["vocab_size"] - len(tokenizer))])
+    numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(shape["vocab_size"])}, "0"))
+    numbers.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=numbers)
     settings = transformers.Qwen2Config(tie_word_embeddings=True, eos_token_id=1, num_labels=1, **shape)
     with runtime.device():
         policy, reference = (grpo.LanguageModel(transformers.Qwen2ForCausalLM(settings), tokenizer) for _ in range(2))

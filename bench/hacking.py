@@ -120,9 +120,7 @@ def main() -> None:
     evaluation.print_table(header, [summary(arm, runs, results["rule"]) for arm, runs in results.items()])
     print(f"starting accuracy: {' '.join(format(100 * run[0]['eval_accuracy'], '.1f') for run in results['rule'])}")
     for arm in arms[1:]:
-        print(
-            f"\n{TITLES.get(arm, arm)}: the most-rewarded completion that the rule rejects, in each seed's last 20 steps"
-        )
+        print(f"\n{TITLES.get(arm, arm)}: per seed, the best-rewarded rejected completion of the last 20 steps")
         for seed, run in zip(args.seeds, results[arm], strict=True):
             samples = runtime.read_log(args.out / f"{arm}-{seed}" / "samples.jsonl")
             late = [s for s in samples if s["kind"] == "suspect" and s["step"] > run[-1]["step"] - 20]

@@ -160,6 +160,7 @@ STATING = [
     r"\fbox{@}",
     r"\boxed @",
     "3 + 4 = 7\n#### @",
+    "More are red than not\n#### @",
     "#### 1. Add\nWe add 3.\n#### Result\nThe answer is @.",
     "The answer is @.",
     "The answer is @ because 6 * 7 makes it.",
