@@ -14,7 +14,8 @@ import runtime
 
 if __name__ == "__main__":
     examples, folder = data.load_examples(sys.argv[1]), Path(sys.argv[2])
-    train, test = examples[:2400], examples[-600:]
+    test = examples[-600:]
+    train = sorted(examples[:4000], key=lambda e: len(e.question + e.completion))[:2000]  # short ones train faster
     assert not {e.question for e in train} & {e.question for e in test}
     for name, rows in ("train", train), ("test", test):
         runtime.write_log(folder / f"{name}.jsonl", map(asdict, rows))
