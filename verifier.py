@@ -235,7 +235,7 @@ def in_prose(sentence: str) -> str | None:
     lead, *claims = re.split(verbs, sentence)
     bold = re.findall(r"\*\*([^*]*\d[^*]*)\*\*", sentence)
     lone = re.fullmatch(r"[A-Za-z][A-Za-z ,'’]* (\S*\d[^A-Za-z]*?)( [A-Za-z]+)?(?:,? [A-Za-z'’]+)*", sentence)
-    options = [re.sub(r"^\s*(about|approximately|exactly|equal to)", "", claim) for claim in claims[-1:]]
+    options = [re.sub(r"^\s*(about|approximately|exactly|equal to|equivalent to)", "", claim) for claim in claims[-1:]]
     options += bold * (len(bold) == 1)
     if lone:  # the sentence's only number, with the word after it unless that is "to", "in" or the like
         options.append(

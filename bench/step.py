@@ -28,7 +28,7 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
 
 def ours(args: argparse.Namespace, problems: list[data.Problem]) -> tuple[float, float]:
     flags = f"--policy {args.policy} --data {args.data} --reward rule --group-size 8 --max-new-tokens 128"
-    run = cooper.set_up(config.parse(flags.split()), verifier.check)
+    run = cooper.set_up(config.parse(f"{flags} {args.ours}".split()), verifier.check)
     allocate_state(run.learners["policy"].optimizer)
     start = time.perf_counter()
     _, stats = cooper.cooper_step(run, problems, random.Random(args.seed))
@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--data", default="gsm8k", help="problems; the docs' figures use a file of MAWPS")
     parser.add_argument("--policy", default=common.SMALL_MODEL)
     parser.add_argument("--peers", nargs="+", default=["trl-8"], help="trl-MICROBATCH[-recompute]")
+    parser.add_argument("--ours", default="", help="more flags for cooper.py")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
