@@ -775,6 +775,8 @@ def same_answer(reference: str, answer: str) -> bool | None:
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
     if spelling == other and re.search(r"\w|\\", spelling):
         return True
+    if re.fullmatch(r"-?[\d.]+", spelling) and re.fullmatch(r"[\d.]+([-+*][\d.]+)+", other):
+        raise Unsure("the arithmetic is left undone")  # it may only repeat the question
     try:
         expected = read(reference)
     except Unsure as reason:

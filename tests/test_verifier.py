@@ -213,6 +213,8 @@ def test_extraction(form):
         "The answer is 42...",
         "The answer is 42!",
         "He ate 42 thirds of it.",
+        "To calculate 34 + 8, you simply add the values together.",
+        r"\boxed{6 \times 7}",
         r"It is not \boxed{42}.",
         r"41 or \boxed{42}",
         r"\boxed{42} is wrong.",
