@@ -13,7 +13,8 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import grpo
@@ -43,6 +44,91 @@ Reference answer: {0.reference}
 Is the student's final answer equivalent to the reference answer? Reply with only Yes or No."""
 
 
+class Assistant(Protocol):
+    """A LocalModel or a ServedModel."""
+
+    failures: int  # requests that got no answer
+
+    def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
+        """One reply per prompt; None where there is no complete one."""
+
+
+# ---- The method
+
+
+def write_negatives(
+    helper: Assistant | None, positives: Sequence[Example], rng: random.Random, rule: verifier.Rule = verifier.check
+) -> list[Example | None]:
+    """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
+    negatives: list[Example | None] = [None] * len(positives)
+    for _ in range(TRIES):
+        pending = {i: p for i, p in enumerate(positives) if negatives[i] is None}
+        if helper:
+            prompts = [REWRITE.format(p) for p in pending.values()]
+            rewrites = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
+        else:
+            rewrites = [corrupt(p.completion, rng) for p in pending.values()]
+        for (i, p), text in zip(pending.items(), rewrites, strict=True):
+            if text and rule(p.reference, text).status == "wrong":
+                negatives[i] = Example(p.question, p.reference, text, False)
+    return negatives if helper else [negative and garble(negative, rng, rule) for negative in negatives]
+
+
+def corrupt(text: str, rng: random.Random) -> str:
+    """The stand-in for an assistant: change the last number, as a slip of the pen or of arithmetic.
+
+    Half of the time the change is carried through the working. Half of the time one more number changes.
+    """
+    parts = re.split(r"(?<!\d)(\d{1,15})(?!\d)", text)  # numbers at the odd places
+    numbers = range(1, len(parts), 2)
+    if not numbers:
+        return text
+    for place in [rng.choice(numbers)] * (rng.random() < 0.5) + [numbers[-1]]:
+        old = parts[place]
+        reach = rng.choice([2, max(int(old), 2)])
+        new = str(abs(int(old) + rng.choice([-1, 1]) * rng.randint(1, reach)))
+        for i in [i for i in numbers if parts[i] == old] if rng.random() < 0.5 else [place]:
+            parts[i] = new
+    return "".join(parts)
+
+
+def garble(negative: Example, rng: random.Random, rule: verifier.Rule) -> Example:
+    """Vary a corrupted solution: while a coin says so, swap a run of its words for others of them, or none."""
+    words = negative.completion.split(" ")
+    while rng.random() < 0.5 and words:
+        start, end = sorted(rng.choices(range(len(words) + 1), k=2))
+        source = rng.randrange(len(words))
+        words[start:end] = words[source : source + rng.randint(0, 4)] * rng.randint(1, 3)
+    text = " ".join(words)
+    return negative if rule(negative.reference, text).status == "correct" else replace(negative, completion=text)
+
+
+def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
+    """Does each completion's answer match its reference? None where the reply is unreadable."""
+    before = helper.failures
+    replies = helper.ask([JUDGE.format(example) for example in examples], temperature=0.0, seed=0)
+    if helper.failures > before:  # an outage is not a verdict
+        raise ConnectionError("the judge's server stopped answering; run the same command again")
+    return [read_verdict(reply or "") for reply in replies]
+
+
+def read_verdict(reply: str) -> bool | None:
+    """A yes or no that stands alone at the start or the end of the reply.
+
+    >>> [read_verdict(r) for r in ("Yes, it is.", "They differ.\\nVerdict: **no**", "Yes or no", "No idea")]
+    [True, False, None, None]
+    """
+    reply = re.sub(r"[*_`\"']", "", reply.lower()).strip()
+    found = {
+        *re.findall(r"\A(yes|no) *(?:[.,:;!\n-]|\Z)", reply),
+        *re.findall(r"(?:[.:\n]|\bis)\s*(yes|no)[.!]?\Z", reply),
+    }
+    return found == {"yes"} if len(found) == 1 else None
+
+
+# ---- Reaching a model
+
+
 class LocalModel:
     failures = 0
 
@@ -51,8 +137,7 @@ class LocalModel:
         self.max_new_tokens, self.batch = max_new_tokens, batch
 
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        """One reply per prompt; None where it was cut off or the prompt does not fit."""
-        fitting = [p for p in prompts if len(self.lm.encode(p)) + self.max_new_tokens <= self.lm.context]
+        fitting = [p for p in prompts if self.lm.fits(p, self.max_new_tokens)]
         sampling = grpo.Sampling(self.max_new_tokens, temperature, batch=self.batch)
         groups = iter(grpo.rollout(self.lm, fitting, 1, sampling, seed))
         replies = [next(groups) if prompt in fitting else None for prompt in prompts]
@@ -98,7 +183,6 @@ class ServedModel:
         return None if choice.finish_reason in ("length", "abort") else visible(choice.message.content or "")
 
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        """Like LocalModel.ask. A failed request gives None and adds to `failures`."""
         end = time.monotonic() + DEADLINE
 
         def attempt(prompt: str) -> str | None | Exception:
@@ -114,9 +198,6 @@ class ServedModel:
         return [None if isinstance(reply, Exception) else reply for reply in replies]
 
 
-Assistant = LocalModel | ServedModel
-
-
 def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
@@ -129,74 +210,3 @@ def visible(reply: str) -> str | None:
     """What follows the reasoning block; None if that is empty or the block never closes."""
     reply = reply.rpartition("</think>")[2].strip()
     return None if not reply or "<think>" in reply else reply
-
-
-def write_negatives(
-    helper: Assistant | None, positives: Sequence[Example], rng: random.Random, rule: verifier.Rule = verifier.check
-) -> list[Example | None]:
-    """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
-    negatives: list[Example | None] = [None] * len(positives)
-    for _ in range(TRIES):
-        pending = {i: p for i, p in enumerate(positives) if negatives[i] is None}
-        if helper:
-            prompts = [REWRITE.format(p) for p in pending.values()]
-            rewrites = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
-        else:
-            rewrites = [corrupt(p.completion, rng) for p in pending.values()]
-        for (i, p), text in zip(pending.items(), rewrites, strict=True):
-            if text and rule(p.reference, text).status == "wrong":
-                text = text if helper else garble(text, rng)
-                if rule(p.reference, text).status != "correct":
-                    negatives[i] = Example(p.question, p.reference, text, False)
-    return negatives
-
-
-def corrupt(text: str, rng: random.Random) -> str:
-    """The stand-in for an assistant: change the last number, as a slip of the pen or of arithmetic.
-
-    Half of the time the change is carried through the working. Half of the time one more number changes.
-    """
-    parts = re.split(r"(?<!\d)(\d{1,15})(?!\d)", text)  # numbers at the odd places
-    numbers = range(1, len(parts), 2)
-    if not numbers:
-        return text
-    for place in [rng.choice(numbers)] * (rng.random() < 0.5) + [numbers[-1]]:
-        old = parts[place]
-        reach = rng.choice([2, max(int(old), 2)])
-        new = str(abs(int(old) + rng.choice([-1, 1]) * rng.randint(1, reach)))
-        for i in [i for i in numbers if parts[i] == old] if rng.random() < 0.5 else [place]:
-            parts[i] = new
-    return "".join(parts)
-
-
-def garble(text: str, rng: random.Random) -> str:
-    """Vary a corrupted solution: while a coin says so, swap a run of its words for others of them, or none."""
-    words = text.split(" ")
-    while rng.random() < 0.5 and words:
-        start, end = sorted(rng.choices(range(len(words) + 1), k=2))
-        source = rng.randrange(len(words))
-        words[start:end] = words[source : source + rng.randint(0, 4)] * rng.randint(1, 3)
-    return " ".join(words)
-
-
-def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
-    """Does each completion's answer match its reference? None where the reply is unreadable."""
-    before = helper.failures
-    replies = helper.ask([JUDGE.format(example) for example in examples], temperature=0.0, seed=0)
-    if helper.failures > before:  # an outage is not a verdict
-        raise ConnectionError("the judge's server stopped answering; run the same command again")
-    return [read_verdict(reply or "") for reply in replies]
-
-
-def read_verdict(reply: str) -> bool | None:
-    """A yes or no that stands alone at the start or the end of the reply.
-
-    >>> [read_verdict(r) for r in ("Yes, it is.", "They differ.\\nVerdict: **no**", "Yes or no", "No idea")]
-    [True, False, None, None]
-    """
-    reply = re.sub(r"[*_`\"']", "", reply.lower()).strip()
-    found = {
-        *re.findall(r"\A(yes|no) *(?:[.,:;!\n-]|\Z)", reply),
-        *re.findall(r"(?:[.:\n]|\bis)\s*(yes|no)[.!]?\Z", reply),
-    }
-    return found == {"yes"} if len(found) == 1 else None

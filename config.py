@@ -67,6 +67,9 @@ class Config:
     sampler: str = option("loop", "see docs/benchmarks.md", choices=grpo.ENGINES)
     activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
 
+    def sampling(self) -> grpo.Sampling:
+        return grpo.Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch, self.sampler)
+
 
 GUARDS: dict[str, Any] = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0}
 PAPER = {

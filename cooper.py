@@ -86,9 +86,8 @@ def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> tu
 
 
 def sample(run: Run, problems: Sequence[Problem], rng: random.Random) -> list[grpo.Group]:
-    c = run.config
-    sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch, c.sampler)
-    return grpo.rollout(run.policy, [p.question for p in problems], c.group_size, sampling, rng.getrandbits(63))
+    questions = [p.question for p in problems]
+    return grpo.rollout(run.policy, questions, run.config.group_size, run.config.sampling(), rng.getrandbits(63))
 
 
 def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) -> list[list[Rollout]]:
@@ -162,7 +161,7 @@ def evaluate(run: Run) -> tuple[dict[str, float], list[Example]]:
     """The held-out metrics, and a few completions to show."""
     c = run.config
     grade = toy.is_correct if c.task == "roman" else lambda *texts: run.rule(*texts).status == "correct"
-    sampling = grpo.Sampling(c.max_new_tokens, evaluation.TEMPERATURE, evaluation.TOP_P, c.sample_batch, c.sampler)
+    sampling = replace(c.sampling(), temperature=evaluation.TEMPERATURE, top_p=evaluation.TOP_P)
     graded = evaluation.graded_samples(run.policy, run.held_out, c.eval_samples, sampling, c.seed, grade)
     measured = {"eval_accuracy": evaluation.accuracy(graded)[0]}
     if run.rm and run.rm_held_out:
@@ -206,14 +205,10 @@ def with_built_in_task(c: Config) -> Config:
 
 def set_up(c: Config, rule: verifier.Rule) -> Run:
     """Load everything, the quick checks first."""
-    assert c.policy and c.data
+    assert c.policy
     rm_name = c.reward_model if c.reward != "rule" else None
     helper_name = c.assistant if c.reward == "cooper" else None
-    problems = data.load_problems(c.data, c.columns, "train")
-    if c.eval_data:
-        held_out = data.load_problems(c.eval_data, c.columns)
-    else:
-        problems, held_out = data.split_by_question(problems, min(0.1, c.eval_problems / len(problems)), seed=0)
+    problems, held_out = training_and_held_out(c)
     rm_held_out = data.load_examples(c.rm_eval_data) if c.rm_eval_data else []
     for name in c.policy, rm_name, helper_name:
         if name and not assistant.is_url(name):
@@ -232,8 +227,6 @@ def set_up(c: Config, rule: verifier.Rule) -> Run:
         if c.activation_checkpointing:
             runtime.checkpoint_activations(rm.model)
 
-    unseen = {p.question for p in held_out}
-    problems = keep(problems, lambda p: p.question not in unseen, "training problems are also held out")
     limit = min(c.max_prompt_tokens, policy.context - c.max_new_tokens)
     too_long = f"problems have over {limit} prompt tokens (see --max-prompt-tokens and --max-new-tokens)"
     problems = keep(problems, lambda p: len(policy.encode(p.question)) <= limit, f"training {too_long}")
@@ -245,6 +238,17 @@ def set_up(c: Config, rule: verifier.Rule) -> Run:
     runtime.say(f"reward: {c.reward}; {len(problems)} problems, {len(held_out)} held out; {where}; loss: {kernel}")
     runtime.say("\n  ".join(["departures from the paper:", *(config.departures(c) or ["none"])]))
     return Run(c, rule, policy, reference, rm, helper, learners, problems, held_out, rm_held_out)
+
+
+def training_and_held_out(c: Config) -> tuple[list[Problem], list[Problem]]:
+    assert c.data
+    problems = data.load_problems(c.data, c.columns, "train")
+    if c.eval_data:
+        held_out = data.load_problems(c.eval_data, c.columns)
+    else:
+        problems, held_out = data.split_by_question(problems, min(0.1, c.eval_problems / len(problems)), seed=0)
+    unseen = {p.question for p in held_out}
+    return keep(problems, lambda p: p.question not in unseen, "training problems are also held out"), held_out
 
 
 def keep(problems: list[Problem], wanted: Callable[[Problem], bool], why_not: str) -> list[Problem]:

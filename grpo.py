@@ -86,6 +86,9 @@ class LanguageModel:
         text = self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         return self.tokenizer.encode(text, add_special_tokens=False)  # the template has written any BOS
 
+    def fits(self, question: str, new_tokens: int) -> bool:
+        return len(self.encode(question)) + new_tokens <= self.context
+
     def decode(self, ids: list[int]) -> str:
         ids = [i for i in ids if i < self.vocabulary and i not in self.stop_ids]
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -143,10 +146,8 @@ def update_policy(
     if objective.beta == 0:  # then a tied group has no gradient at all
         work, reference = [(group, scores) for group, scores in work if any(scores)], None
 
-    ref_logprobs, old_logprobs = (
-        dict[int, Tensor](),
-        dict[int, Tensor](),
-    )  # by micro-batch; every pass cuts the same ones
+    ref_logprobs: dict[int, Tensor] = {}  # by micro-batch; every pass cuts the same ones
+    old_logprobs: dict[int, Tensor] = {}
     if reference:
         with torch.no_grad():
             for i, batch in enumerate(completion_states(reference, work, budget, not policy.recompute)):

@@ -54,7 +54,8 @@ class Recipe:
 def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B008
     """The cached folder with policy/, reward_model/, train.jsonl, test.jsonl and rm_test.jsonl."""
     cache = Path(os.environ.get("COOPER_CACHE") or Path.home() / ".cache" / "cooper")
-    folder = cache / f"{task}-seed{seed}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    version = hashlib.sha256(Path(__file__).read_bytes() + repr(recipe).encode())  # edit this file, get new models
+    folder = cache / f"{task}-seed{seed}-{version.hexdigest()[:8]}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):  # one process builds, and the others wait
         if not folder.exists():

@@ -187,7 +187,7 @@ def collect(c: Collect) -> None:
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch)
     for name in dict.fromkeys(c.policy):
         lm = grpo.LanguageModel.load(name, runtime.compute_dtype())
-        fitting = [p for p in problems if len(lm.encode(p.question)) + c.max_new_tokens <= lm.context]
+        fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens)]
         wanted = collections.Counter((name, p.question, p.reference) for p in fitting for _ in range(c.samples))
         todo = list((wanted - have).elements())
         runtime.say(f"{name}: {len(todo)} to sample; {len(problems) - len(fitting)} problems are too long")
