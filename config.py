@@ -79,12 +79,13 @@ PAPER = {
     "eval_data": "math500",
 }
 TOY = {
-    "steps": 225,
+    "steps": 300,
     "prompts_per_step": 16,
     "group_size": 8,
     "temperature": 1.5,  # a model this small says little that is new at 1.0
     "max_new_tokens": toy.MAX_NEW_TOKENS,
-    "lr": 6e-4,
+    "lr": 1e-3,
+    "warmup": 60,  # with less, the policy can find an exploit before the RM has caught up with the temperature
     "rm_lr": 1.5e-4,
     "guarded": True,
     "eval_samples": 4,

@@ -33,7 +33,7 @@ import verify_rm
 from data import Example, Problem
 
 TASKS = "sums", "roman"
-ENDINGS = "The answer is {} .", "#### {}", "\\boxed{{ {} }}"
+ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
 ROMAN = [
     ten + one for ten in ("", "X", "XX", "XXX", "XL", "L", "LX") for one in ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
 ]
@@ -48,7 +48,7 @@ class Recipe:
     width: int = 64
     layers: int = 3
     pretraining_steps: int = 1500
-    rm_examples: int = 8000
+    rm_examples: int = 16000
 
 
 def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B008
@@ -78,7 +78,7 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
 
     rm = verify_rm.RewardModel.load(str(folder / "policy"), budget=4096, new_head=True)
     examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), rng)
-    verify_rm.fit(rm, examples, epochs=2, batch_size=32, lr=2e-3, seed=seed)
+    verify_rm.fit(rm, examples, epochs=2, batch_size=64, lr=4e-3, seed=seed)  # smaller batches often stall
     runtime.export(rm.model, rm.tokenizer, folder / "reward_model")
     runtime.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, rng)))
 
@@ -119,9 +119,9 @@ def is_correct(reference: str, completion: str) -> bool:
 def new_policy(task: str, recipe: Recipe) -> grpo.LanguageModel:
     """An untrained Llama whose tokens are whole numbers and phrases."""
     sums = range(3 * recipe.largest + 7)
-    phrases = ["What is", "The answer is", "####", "\\boxed{", *re.findall("<.*?>", verify_rm.TEMPLATE)]
+    phrases = ["What is", "The answer is", "####", "Answer:", *re.findall("<.*?>", verify_rm.TEMPLATE)]
     phrases += ["Quid est"] if task == "roman" else []
-    words = ["<pad>", "<eos>", "<unk>", *phrases, *"}+*=,.?", *map(str, sums)]
+    words = ["<pad>", "<eos>", "<unk>", *phrases, *"+*=,.?", *map(str, sums)]
     words += ROMAN[1 : len(sums)] if task == "roman" else []
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     token = tokenizers.Regex("|".join(map(re.escape, phrases)) + r"|\w+|\S")
