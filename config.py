@@ -85,8 +85,8 @@ TOY = {
     "temperature": 1.5,  # a model this small says little that is new at 1.0
     "max_new_tokens": toy.MAX_NEW_TOKENS,
     "lr": 1e-3,
-    "warmup": 60,  # with less, the policy can find an exploit before the RM has caught up with the temperature
-    "rm_lr": 1.5e-4,
+    "warmup": 60,  # gives the RM time to meet the text that this temperature brings out
+    "rm_lr": 5e-4,  # at 1.5e-4 the RM can lose the race against an exploit
     "guarded": True,
     "eval_samples": 4,
     "eval_every": 25,

@@ -29,7 +29,7 @@ with cli.program():
     print(f"{'completion':52}tokens  rule       reward  advantage")
     for ids, text, r, a in zip(group.completions, group.texts, rewards[0], advantages[0], strict=True):
         print(f"{text:52}{len(ids):6}  {verifier.check(answer, text).status:10}{r:7.3f}{a:+11.3f}")
-    learner = runtime.Learner(policy.model, lr=6e-4)
+    learner = runtime.Learner(policy.model, lr=1e-3)
     stats = grpo.update_policy(policy, reference, learner, [group], advantages, grpo.Objective(), budget=1024)
     print(f"policy loss {stats['loss']:.4f}, KL {stats['kl']:.4f}, gradient norm {stats['grad_norm']:.3f}")
 
@@ -38,5 +38,5 @@ with cli.program():
     assert negative
     for name, e in ("positive", positive), ("negative", negative):
         print(f"{name}: {e.completion:52}logit {rm.logits([rm.encode(e)]).item():+.3f}")
-    stats = verify_rm.contrastive_update(rm, runtime.Learner(rm.model, lr=1.5e-4), [(positive, negative)])
+    stats = verify_rm.contrastive_update(rm, runtime.Learner(rm.model, lr=5e-4), [(positive, negative)])
     print(f"reward model loss {stats['rm_loss']:.5f}")
