@@ -11,6 +11,7 @@ Cooper trains its reward model on every "correct", so any doubt gives "undecided
 Math-Verify; this file needs only sympy. Text is never run as code: our own parser hands sympy
 nothing but numbers, and formulas are compared by their values at fixed points. The limits below
 bound the work, so there are no time-outs. docs/verifier.md has the rules.
+To read Cooper, `check` is all that you need from here; the rest is the notation that models use.
 
     python verifier.py REFERENCE COMPLETION
 """
@@ -238,9 +239,8 @@ def in_prose(sentence: str) -> str | None:
     options = [re.sub(r"^\s*(about|approximately|exactly|equal to|equivalent to)", "", claim) for claim in claims[-1:]]
     options += bold * (len(bold) == 1)
     if lone:  # the sentence's only number, with the word after it unless that is "to", "in" or the like
-        options.append(
-            lone[1] if re.fullmatch(" (a|an|as|at|by|i[nst]|o[fn]|to)", lone[2] or " a") else lone[1] + lone[2]
-        )
+        is_filler = re.fullmatch(" (a|an|as|at|by|i[nst]|o[fn]|to)", lone[2] or " a")
+        options.append(lone[1] if is_filler else lone[1] + lone[2])
     plausible = (o.strip() for o in options if re.search(r"\d|\\|π", o) or "answer" in lead.lower())
     return next(filter(readable, plausible), None)
 
@@ -281,6 +281,7 @@ GREEK = dict(zip("αβγδθλμστφω", "alpha beta gamma delta theta lambda 
 SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "⋅": "*", "÷": "/", "⁄": "/", "≤": "<=", "≥": ">=", "≠": "!="}
 SYMBOLS |= {"π": " pi ", "∞": " infty ", "√": " sqrt ", "∛": " sqrt[3]", "∪": " cup ", "∈": r"\in "}
 SYMBOLS |= {letter: f" {name} " for letter, name in GREEK.items()}
+RELATIONS = {"lt": "<", "gt": ">", "ne": "!=", "neq": "!=", "approx": "≈", "pm": "±", "mp": "∓"}
 FUNCTIONS = {name: getattr(sympy, name) for name in "sin cos tan cot sec csc sinh cosh tanh exp ln log".split()}
 FUNCTIONS |= {"arcsin": sympy.asin, "arccos": sympy.acos, "arctan": sympy.atan, "abs": sympy.Abs}
 KEYWORDS = [*FUNCTIONS, *GREEK.values(), *"sqrt frac binom pi infty lfloor rfloor lceil rceil".split()]
@@ -297,6 +298,7 @@ NOT_UNITS = set(
 ) | {*KEYWORDS, *NUMBER_WORDS, *SCALES} - {"sec"}
 NAME = re.compile(r"[A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\)")  # of an unknown
 UNIT = r" ?(?:%|°(?: ?[CF]\b)?|[A-Za-z]{2})[A-Za-z /.'’-]*(?:\^ ?\{?[23]\}?)?"
+OPTION = r"(?i:option |choice )?(?:\(? ?([A-H]) ?\)?|\(?([A-H])[).:] (?!.*\b([A-H]|or|not)\b).+)"  # (C), or C) 12
 REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (r"(?<=\d)(,\\!|\{,\}|\\,)\s*(?=\d{3})", ""),
     (r"(?<!\\)\\(\\(?:[dt]?frac|sqrt|pi|text|left|right|big))", r"\1"),  # escaped once too often
@@ -311,10 +313,7 @@ REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (r"\*\*", "^"),
     (r"\\div", "/"),
     (r"\\([lg])e(q|qslant)?(?![a-z])", lambda m: "<=" if m[1] == "l" else ">="),
-    (
-        r"\\(lt|gt|neq?|approx|pm|mp)(?![a-z])",
-        lambda m: dict(lt="<", gt=">", approx="≈", pm="±", mp="∓").get(m[1], "!="),
-    ),
+    (r"\\(lt|gt|neq?|approx|pm|mp)(?![a-z])", lambda m: RELATIONS[m[1]]),
     (r"\\([lr]?vert|mid)(?![a-z])", "|"),
     (r"\\mathbb\s*\{R\}|\b[Aa]ll real numbers", "RR"),
     (r"\binf(inity)?\b", "infty"),
@@ -326,6 +325,15 @@ REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
     (r"\s+", " "),
     (r"^ ?\{([^{},]*)\} ?$", r"\1"),
     (r"^[ ;]+|[ ,;]*((?<!\.)\.( \.)?)?[ ,;]*$", ""),
+]
+MIXED = r"(?<![\w.^/_])(?<!sqrt )(\d+)(?: ?frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}| (\d+)/(\d+))"
+REPEATING = r"(\d*\.(\d*)) ?\\overline ?\{(\d+)\}"
+SHORTHANDS = [
+    (r"\b(frac|binom) ?(\d) ?(\d)", r"\1{\2}{\3}"),  # \frac12
+    (r"\b(frac|binom) ?(\d)", r"\1{\2}"),
+    (MIXED, lambda m: "({}+{}/{})".format(*filter(None, m.groups()))),  # 2 3/4
+    (REPEATING, lambda m: f"({m[1]}0+{m[3]}/{'9' * len(m[3])}{'0' * len(m[2])})"),  # 0.1\overline{6}
+    (r"(\d\.\d+|\b1|\d(?=e[+-]?\d\d|e\d|E))[eE]([+-]?\d+)", r"\1*10^(\2)"),  # 1.2e-4
 ]
 
 
@@ -461,9 +469,8 @@ class Reader:
         if alone and len(terms) - 2 <= i <= 1:
             low, left = (terms[0], signs[0]) if i else (MINUS_INFINITY, "<")
             high, right = (terms[-1], signs[-1]) if i < len(signs) else (INFINITY, "<")
-            return Named(
-                sides[i], Compound(("[" if left == "<=" else "(") + ("]" if right == "<=" else ")"), (low, high))
-            )
+            brackets = ("[" if left == "<=" else "(") + ("]" if right == "<=" else ")")
+            return Named(sides[i], Compound(brackets, (low, high)))
         return Compound(" ".join(signs), tuple(map(functools.partial(self.apply, subtract), terms[1:], terms)))
 
     def quantity(self, text: str) -> Formula:
@@ -486,24 +493,7 @@ class Reader:
     # A recursive-descent parser that computes as it goes. `self.tokens` holds what is left, reversed.
 
     def formula(self, text: str) -> Formula:
-        text = re.sub(r"\b(frac|binom) ?(\d) ?(\d)", r"\1{\2}{\3}", text)
-        text = re.sub(r"\b(frac|binom) ?(\d)", r"\1{\2}", text)
-        mixed = r"(?<![\w.^/_])(?<!sqrt )(\d+)(?: ?frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}| (\d+)/(\d+))"
-        text = re.sub(mixed, lambda m: "({}+{}/{})".format(*filter(None, m.groups())), text)
-        repeating = r"(\d*\.(\d*)) ?\\overline ?\{(\d+)\}"
-        text = re.sub(repeating, lambda m: f"({m[1]}0+{m[3]}/{'9' * len(m[3])}{'0' * len(m[2])})", text)
-        text = re.sub(r"(\d\.\d+|\b1|\d(?=e[+-]?\d\d|e\d|E))[eE]([+-]?\d+)", r"\1*10^(\2)", text)
-        keyword = "|".join(sorted(KEYWORDS, key=len, reverse=True))
-        for word in re.findall("[A-Za-z]{2,}", re.sub(keyword, " ", text)):
-            if (
-                len(word) > 4
-                or word.lower() in NOT_UNITS
-                or re.search("(?i)[aeiou].*[eo]|the|^(i[sft]|to|of|so)$", word)
-            ):
-                raise Unsure(f"cannot read {word!r} as maths")
-        self.tokens = re.findall(rf"[0-9]*\.?[0-9]+|(?:{keyword})|[A-Za-z](?: ?_ ?(?:\{{[\w +-]+\}}|\w))?|\S", text)[
-            ::-1
-        ]
+        self.tokens = tokenize(text)[::-1]
         result = self.sum()
         if self.tokens:
             raise Unsure(f"cannot read the answer from {self.tokens[-1]!r} on")
@@ -575,9 +565,7 @@ class Reader:
             argument = self.apply(operator.mul, argument, self.deeper(self.signed))
         result = self.apply(functools.partial(elementary, FUNCTIONS[name]), argument)
         if name == "log":
-            result = self.apply(
-                lambda x, b: divide(x, sympy.log(abs(b), evaluate=False).evalf(PRECISION)), result, base
-            )
+            result = self.apply(lambda x, b: divide(x, elementary(sympy.log, abs(b))), result, base)
         return self.apply(power, result, exponent) if exponent else result
 
     def apply(self, operation: Callable[..., Any], *operands: Formula) -> Formula:
@@ -603,20 +591,27 @@ class Reader:
         return Formula(tuple(values), variables)
 
 
+def tokenize(text: str) -> list[str]:
+    """Numbers, keywords, variables and signs. Shorthands for a number become plain arithmetic."""
+    for pattern, replacement in SHORTHANDS:
+        text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
+    keyword = "|".join(sorted(KEYWORDS, key=len, reverse=True))
+    for word in re.findall("[A-Za-z]{2,}", re.sub(keyword, " ", text)):  # "xy" is a product, and "the" is not
+        if len(word) > 4 or word.lower() in NOT_UNITS or re.search("(?i)[aeiou].*[eo]|the|^(i[sft]|to|of|so)$", word):
+            raise Unsure(f"cannot read {word!r} as maths")
+    return re.findall(rf"[0-9]*\.?[0-9]+|(?:{keyword})|[A-Za-z](?: ?_ ?(?:\{{[\w +-]+\}}|\w))?|\S", text)
+
+
 def as_word(text: str) -> str | None:
     """Times, option letters and short words, in one spelling."""
     if time := re.fullmatch(r"0?(\d\d?):([0-5]\d) ?(?:([ap])\.? ?m\.?)?", text, re.I):
         return f"{time[1]}:{time[2]} {time[3] or ''}".lower()
-    option = re.fullmatch(
-        r"(?i:option |choice )?(?:\(? ?([A-H]) ?\)?|\(?([A-H])[).:] (?!.*\b([A-H]|or|not)\b).+)", text
-    )
-    if option:
+    if option := re.fullmatch(OPTION, text):
         return option[1] or option[2]
     words = text.lower().split()
     if re.fullmatch(r"[A-Za-z]+( [A-Za-z]{2,}){0,3}", text) and (len(text) > 2 or words == ["no"]):
-        is_maths = {*words} & {*KEYWORDS, *NUMBER_WORDS, "or", "and"} or (
-            text in "abcdefghijklmnopqrstuvwxyz" and text != "no"
-        )
+        is_run = text in "abcdefghijklmnopqrstuvwxyz" and text != "no"  # such as "xyz"
+        is_maths = is_run or {*words} & {*KEYWORDS, *NUMBER_WORDS, "or", "and"}
         return None if is_maths else {"true": "yes", "false": "no"}.get(text.lower(), text.lower())
     return None
 
@@ -653,9 +648,7 @@ def unnamed(value: Value) -> Value:
 
 def is_range(value: Value) -> bool:
     inner = unnamed(value)
-    return isinstance(inner, Compound) and (
-        INFINITY in inner.items or MINUS_INFINITY in inner.items or inner is not value
-    )
+    return isinstance(inner, Compound) and (inner is not value or bool({INFINITY, MINUS_INFINITY} & {*inner.items}))
 
 
 # ---- Bounded arithmetic on sympy numbers
@@ -857,13 +850,9 @@ def as_equation(value: Value) -> Formula | None:
     """Left side minus right side."""
     if isinstance(value, Compound) and value.kind == "=":
         return value.items[0]  # type: ignore[return-value]
-    if not (isinstance(value, Named) and len(value.name) == 1 and isinstance(value.value, Formula)):
-        return None
-    return (
-        None
-        if value.value in (INFINITY, MINUS_INFINITY)
-        else Reader().apply(subtract, variable(value.name), value.value)
-    )
+    if isinstance(value, Named) and len(value.name) == 1 and isinstance(right := value.value, Formula):
+        return None if right in (INFINITY, MINUS_INFINITY) else Reader().apply(subtract, variable(value.name), right)
+    return None
 
 
 def proportional(a: Formula, b: Formula, any_sign: bool = False) -> bool | None:
