@@ -72,13 +72,17 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
     runtime.write_log(folder / "train.jsonl", map(asdict, train))
     runtime.write_log(folder / "test.jsonl", map(asdict, test))
 
-    policy = new_policy(task, recipe)
-    pretrain(policy, [p for p in train if "*" not in p.question], recipe, rng)
-    runtime.export(policy.model, policy.tokenizer, folder / "policy")
+    for _ in range(3):  # now and then an RM never learns to compare numbers, and no one would train against it
+        policy = new_policy(task, recipe)
+        pretrain(policy, [p for p in train if "*" not in p.question], recipe, rng)
+        runtime.export(policy.model, policy.tokenizer, folder / "policy")
 
-    rm = verify_rm.RewardModel.load(str(folder / "policy"), budget=4096, new_head=True)
-    examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), rng)
-    verify_rm.fit(rm, examples, epochs=2, batch_size=64, lr=4e-3, seed=seed)  # smaller batches often stall
+        rm = verify_rm.RewardModel.load(str(folder / "policy"), budget=4096, new_head=True)
+        examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), rng)
+        verify_rm.fit(rm, examples, epochs=2, batch_size=64, lr=4e-3, seed=seed)
+        if (fitted := rm.accuracy(examples[:1000])) > 0.9:
+            break
+        print(f"the reward model stalled at {fitted:.0%} on its own training data", flush=True)
     runtime.export(rm.model, rm.tokenizer, folder / "reward_model")
     runtime.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, rng)))
 
