@@ -43,6 +43,7 @@ class Config:
 
     # Stage 2: reward model optimization
     rm_lr: float = option(1e-5, "the RM's learning rate", low=0)
+    rm_grad_clip: float = option(1.0, "largest norm of the RM's gradient", low=0.001)
 
     # Our additions to the paper
     guarded: bool = option(False, "switch on the options below, unless they are given")
@@ -87,6 +88,7 @@ TOY = {
     "lr": 1e-3,
     "warmup": 60,  # gives the RM time to meet the text that this temperature brings out
     "rm_lr": 5e-4,  # at 1.5e-4 the RM can lose the race against an exploit
+    "rm_grad_clip": 100.0,  # norms are near 5, so clipping at 1 makes an easy batch count as much as a hard one
     "guarded": True,
     "eval_samples": 4,
     "eval_every": 25,
@@ -125,7 +127,7 @@ def departures(c: Config) -> list[str]:
     """Where this run differs from the paper's algorithm and published settings."""
     names = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
     names += ["clip", "beta", "updates_per_rollout", "threshold", "std_floor"]
-    names += ["rm_lr", "mine_negatives", "level_weight"] if c.reward == "cooper" else []
+    names += ["rm_lr", "rm_grad_clip", "mine_negatives", "level_weight"] if c.reward == "cooper" else []
     changed = [name for name in names if getattr(c, name) != getattr(Config, name)]
     found = [f"{cli.flag(name)} {getattr(c, name)} (paper: {getattr(Config, name)})" for name in changed]
     if c.reward == "cooper" and not c.assistant:

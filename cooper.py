@@ -223,7 +223,7 @@ def set_up(c: Config, rule: verifier.Rule) -> Run:
     reference = grpo.LanguageModel.load(c.policy) if c.beta > 0 else None
     learners = {"policy": runtime.Learner(policy.model, c.lr, c.warmup)}
     if rm and c.reward == "cooper":
-        learners["reward_model"] = runtime.Learner(rm.model, c.rm_lr)
+        learners["reward_model"] = runtime.Learner(rm.model, c.rm_lr, clip=c.rm_grad_clip)
         if c.activation_checkpointing:
             runtime.checkpoint_activations(rm.model)
 

@@ -106,7 +106,7 @@ def draw(results: dict[str, list[Metrics]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS | ABLATIONS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(10, 15))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(15, 20))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, one core each")
     parser.add_argument("--out", type=Path, default=Path("runs/hacking"), help="use a new one for other flags")
     parser.add_argument("flags", nargs="*")
