@@ -61,6 +61,15 @@ def test_the_policy_sees_scores_from_before_the_rm_update(train):
     assert co[1]["pairs"] and co[1]["grad_norm"] == static[1]["grad_norm"] and co[2]["reward"] != static[2]["reward"]
 
 
+@pytest.mark.parametrize("limit", [0.001, 100])
+def test_the_rms_gradient_is_clipped_where_the_flag_says(train, tmp_path, limit):
+    norm = train(f"--steps 1 --group-size 32 --rm-grad-clip {limit}")[1]["rm_grad_norm"]
+    state = load_file(runtime.checkpoints(tmp_path / "run")[-1] / "reward_model.optimizer.safetensors")
+    moment = torch.cat([value.flatten() for key, value in state.items() if key.endswith(":exp_avg")])
+    assert 0.001 < norm < 100  # after one step, Adam's first moment is a tenth of the gradient it was given
+    assert 10 * moment.norm().item() == pytest.approx(min(norm, limit), rel=1e-3)
+
+
 def test_thresholded_rewards(train, tmp_path):
     train("--threshold")
     assert {row["reward"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {0, 1}
