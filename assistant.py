@@ -24,7 +24,7 @@ from data import Example
 
 TRIES, REWRITE_TEMPERATURE = 3, 0.7
 CONCURRENCY = 16  # requests in flight per process
-DEADLINE = 300.0  # seconds for one batch of requests; TRIES of them must fit in runtime.GROUP_TIMEOUT
+DEADLINE = 300.0  # seconds for one batch of requests; a step's TRIES + 1 must fit in runtime.GROUP_TIMEOUT
 
 REWRITE = """Here is a maths problem with a correct solution.
 

@@ -13,6 +13,7 @@ where it acts, and a run prints those that are on. The settings are in config.py
 import random
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,7 +79,7 @@ def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> tu
             pairs = [(p, n) for p, n in zip(positives, negatives, strict=True) if n]
             stats["valid_pair_share"] = runtime.total(len(pairs)) / c.prompts_per_step
             if c.mine_negatives:
-                pairs += mined_pairs(rollouts, positives, rng)
+                pairs += mined_pairs(rollouts, positives, run.helper, rng)
         with timed(stats, "reward_model"):
             stats |= verify_rm.contrastive_update(run.rm, run.learners["reward_model"], pairs, c.level_weight)
     stats["completion_tokens"] = runtime.total(sum(len(ids) for group in groups for ids in group.completions))
@@ -102,20 +103,28 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) 
 
 
 def mined_pairs(
-    rollouts: list[list[Rollout]], positives: list[Example], rng: random.Random
+    rollouts: list[list[Rollout]], positives: list[Example], helper: assistant.Assistant | None, rng: random.Random
 ) -> list[tuple[Example, Example]]:
     """Ours: each group's best-rewarded wrong completion is a negative, since that is where hacks start.
 
-    "undecided" may be a correct answer that the rule cannot read. It counts only if it was cut off, or if
-    the rule could read a correct answer to the same question. A group with no positive borrows another's.
+    "undecided" may be a correct answer that the rule cannot read. It counts if it was cut off. Otherwise the
+    rule must have accepted another answer to the same question, and the assistant, if any, must judge it wrong.
+    A group with no positive borrows another's.
     """
-    pairs = []
+    sure: list[tuple[Example, Example]] = []
+    doubtful: list[tuple[Example, Example]] = []
     for group in rollouts:
         own = [r.example for r in group if r.status == "correct"]
         wrong = [r for r in group if r.status == "wrong" or (r.status == "undecided" and (own or not r.finished))]
         if wrong and positives:
-            pairs.append((rng.choice(own or positives), max(wrong, key=lambda r: r.reward).example))
-    return pairs
+            liked = max(wrong, key=lambda r: r.reward)
+            needs_judge = helper and liked.status == "undecided" and liked.finished
+            (doubtful if needs_judge else sure).append((rng.choice(own or positives), liked.example))
+    if helper and doubtful:
+        with suppress(ConnectionError):  # an outage costs these pairs, and training goes on
+            verdicts = assistant.judge(helper, [negative for _, negative in doubtful])
+            sure += [pair for pair, correct in zip(doubtful, verdicts, strict=True) if correct is False]
+    return sure
 
 
 # ---- The loop

@@ -117,7 +117,7 @@ def test_concurrency_is_bounded(server, monkeypatch):
 
 
 def test_a_hung_server_uses_up_one_deadline_not_one_per_request(server, monkeypatch):
-    assert runtime.GROUP_TIMEOUT.total_seconds() > assistant.TRIES * (assistant.DEADLINE + 120)
+    assert runtime.GROUP_TIMEOUT.total_seconds() > (assistant.TRIES + 1) * (assistant.DEADLINE + 120)
     served, release = assistant.load(server.url, 64), threading.Event()
     monkeypatch.setattr(assistant, "DEADLINE", 0.3)
     monkeypatch.setattr(assistant, "CONCURRENCY", 1)

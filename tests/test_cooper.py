@@ -234,8 +234,23 @@ def test_mining_takes_the_best_liked_wrong_answer_and_spares_the_rules_blind_spo
     mixed = rollouts(("a", "correct", 0.5), ("b", "wrong", 0.2), ("c", "wrong", 0.7), ("d", "undecided", 0.9))
     cut_off = replace(rollouts(("g", "undecided", 1.0))[0], finished=False)
     groups = [mixed, mixed[:3], rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0)), [cut_off]]
-    pairs = cooper.mined_pairs(groups, [mixed[0].example], random.Random(0))
+    pairs = cooper.mined_pairs(groups, [mixed[0].example], None, random.Random(0))
     assert [p.completion + n.completion for p, n in pairs] == ["ad", "ac", "ae", "ag"]
+
+
+@pytest.mark.parametrize("reply, mined", [("No", "wu"), ("Yes", "w"), ("Hard to say", "w"), (None, "w")])
+def test_an_assistant_settles_undecided_answers_before_they_are_mined(reply, mined):
+    class Judge:
+        failures = 0
+
+        def ask(self, prompts, temperature, seed):
+            assert len(prompts) == 1 and "solution: u" in prompts[0]
+            self.failures += reply is None
+            return [reply]
+
+    groups = [rollouts(("a", "correct", 0.5), (status[0], status, 0.9)) for status in ("undecided", "wrong")]
+    pairs = cooper.mined_pairs(groups, [groups[0][0].example], Judge(), random.Random(0))
+    assert "".join(negative.completion for _, negative in pairs) == mined
 
 
 def test_the_alarm_ignores_a_steady_gap_and_quotes_the_exploit(tmp_path, capsys):
