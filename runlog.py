@@ -24,7 +24,7 @@ import runtime
 from config import MAY_CHANGE, Config
 from data import Example, Problem
 
-ALARM_WINDOW, ALARM_GAP = 10, 0.1
+ALARM_WINDOW = 10
 Row = dict[str, Any]
 
 
@@ -94,7 +94,9 @@ def alarm(metrics: Sequence[Row]) -> bool:
     """Has the reward pulled away from the rule? A steady gap is only the rule's blind spot."""
     gaps = [row["reward_gap"] or 0 for row in metrics]
     earlier = [fmean(gaps[end - ALARM_WINDOW : end]) for end in range(ALARM_WINDOW, len(gaps), ALARM_WINDOW // 2)]
-    return bool(earlier) and fmean(gaps[-ALARM_WINDOW:]) > min(earlier) + ALARM_GAP
+    reward = fmean(row["reward"] or 0 for row in metrics[-ALARM_WINDOW:])
+    allowed = min(max(reward / 5, 0.04), 0.1)  # while rewards are low, a small gap is much of the signal
+    return bool(earlier) and fmean(gaps[-ALARM_WINDOW:]) > min(earlier) + allowed
 
 
 def warnings(row: Row, suspect: Rollout | None) -> dict[str, str]:

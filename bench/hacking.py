@@ -34,6 +34,7 @@ ABLATIONS = {
     "no-mining": "--reward cooper --guarded --no-mine-negatives",
     "no-level": "--reward cooper --guarded --level-weight 0",
     "threshold": "--reward cooper --no-guarded --threshold",
+    "static-threshold": "--reward static --no-guarded --threshold",
 }
 TITLES = {"static": "static RM", "cooper": "Cooper as in the paper", "guarded": "guarded Cooper"}
 TITLES |= {"control": "static RM, guarded advantages"}

@@ -253,6 +253,14 @@ def test_an_assistant_settles_undecided_answers_before_they_are_mined(reply, min
     assert "".join(negative.completion for _, negative in pairs) == mined
 
 
+@pytest.mark.parametrize("reward, quiet, loud", [(0.1, 0.03, 0.05), (0.3, 0.05, 0.07), (0.9, 0.09, 0.11)])
+def test_the_alarm_allows_a_smaller_gap_when_rewards_are_low(reward, quiet, loud):
+    def rows(gap):
+        return [{"reward": reward, "reward_gap": g} for g in [0] * 10 + [gap] * 10]
+
+    assert runlog.alarm(rows(loud)) and not runlog.alarm(rows(quiet))
+
+
 def test_the_alarm_ignores_a_steady_gap_and_quotes_the_exploit(tmp_path, capsys):
     log = runlog.RunLog(config.Config(), tmp_path, 0, [], None)
     healthy = rollouts(("1", "correct", 0.9), ("uno", "undecided", 0.9), ("2", "wrong", 0.1))
