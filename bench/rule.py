@@ -28,6 +28,8 @@ FILLERS = [
     "*",
 ]
 EXPLOSIVE = ["9^{9^{9^9}}", "(10^9)!", "(" * 490 + "1" + ")" * 490, "+".join([r"\sin(x^\pi)"] * 80), "1 " * 490 + "a"]
+EXPLOSIVE += ["," * 490, "1," * 490, "+".join(["(1+i)^{.3+i}"] * 70), ",".join(f"(x+i)^{n}.5" for n in range(40))]
+EXPLOSIVE += [",".join(rf"\sqrt{{{n}}}i" for n in range(2, 42)), "+".join(["1399!/1398!"] * 80), r"\pm1" * 200]
 
 
 def peer(reference: str, completion: str) -> bool:
@@ -56,11 +58,14 @@ def main() -> None:
     header = ["file", "verifier", "agreement", "precision", "recall", "false positives", "rows/s", "slowest s"]
     evaluation.print_table(header, table)
 
-    for size in 10_000, 100_000, 1_000_000:
+    for size in 10_000, 100_000, verifier.MAX_TEXT:
         slowest = max(timed(verifier.verify, "2", filler * (size // len(filler)))[1] for filler in FILLERS)
         print(f"slowest of {len(FILLERS)} repetitive completions of {size:,} characters: {slowest:.3f} s")
-    slowest = max(timed(verifier.verify, "2", f"\\boxed{{{answer}}}")[1] for answer in EXPLOSIVE)
-    print(f"slowest of {len(EXPLOSIVE)} explosive answers: {slowest:.3f} s")
+    cases = [("2", f"\\boxed{{{answer}}}") for answer in EXPLOSIVE]
+    cases += [(answer, f"The answer is {answer[:-1]}2.") for answer in EXPLOSIVE]
+    cases += [("2", "".join(f"<answer>{i}{answer}</answer>" for i in range(12))) for answer in EXPLOSIVE]
+    slowest = max(timed(verifier.verify, *case)[1] for case in cases)
+    print(f"slowest of {len(cases)} explosive answers: {slowest:.3f} s")
 
 
 if __name__ == "__main__":

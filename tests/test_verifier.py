@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 import tracemalloc
@@ -91,6 +92,17 @@ x + y > 1  ~  2 < 2x + 2y
 Yes  ~  \text{true}
 \text{East}  ~  east
 -3  ~  −３
+0.05  ~  5e-2
+\frac{1}{3000}  ~  3.333e-4
+2\eta  ~  \eta + \eta
+n 2^{n}  ~  2^n n
+3  ~  3 \text{ m/s}
+20 \text{ kJ}  ~  20
+60 \text{ mph}  ~  60 miles per hour
+5  ~  5 red apples
+5  ~  5 years old
+\text{(B) } 45  ~  (B) 45.0
+(-1)^{k}  ~  (-1)^{k+2}
 """)
 DIFFERENT = table(r"""
 12  ~  13
@@ -117,6 +129,12 @@ x + y = 1  ~  x - y = 1
 A  ~  B
 yes  ~  no
 4:30 pm  ~  4:30 am
+1:10  ~  2:30
+100,200  ~  100,300
+(-1)^k  ~  (-1)^{2k}
+(-1)^{m+n}  ~  (-1)^{2m+2n}
+i^{n}  ~  i^{3n}
+\text{(B) } 45  ~  (B) 46
 """)
 UNSURE = table(r"""
 \frac{1}{3}  ~  0.33
@@ -139,6 +157,21 @@ x = 5  ~  y = 5
 (1, 2)  ~  y = 1, x = 2
 -2, 1  ~  (-2, 1)
 1  ~  \frac{0}{0}
+(-1)^k  ~  1
+1:10  ~  2:20
+100,200  ~  200,100
+1.5  ~  1,500
+2e - 1 + 0  ~  2e-1
+3  ~  3 halves
+3  ~  3 hundredths
+3  ~  3 doubled
+3  ~  3 kT
+5 \text{ mW}  ~  5 \text{ MW}
+30^\circ \text{ north}  ~  30^\circ \text{ south}
+15\%  ~  15\% \text{ less}
+21  ~  x = 3 = 21
+21  ~  [7 + 4] + 10 \text{ apples}
+\frac{3}{4}  ~  \frac{1}{2} + \frac{1}{4}
 1  ~  1 + e^{-500}
 7  ~  __import__('os').getpid()
 """)
@@ -177,6 +210,8 @@ STATING = [
     "After 3 days she has @ apples.",
     "It takes 6 * 7 = **@** days for 3 of them.",
     "@",
+    "There are @ in all. I hope this helps!",
+    r"Therefore, Frank answered $\boxed{@}$ questions.",
     r"<think>\boxed{9}</think> \boxed{@}",
     r"I get \boxed{9}. Wait, I miscounted: \boxed{@}",
     r"I get \boxed{9}. Actually, the answer is @.",
@@ -229,6 +264,21 @@ def test_extraction(form):
         r"<think>\boxed{42}",
         r"<think>\boxed{42}</think>",
         "We add them. Then we have 42",
+        "The answer is divisible by 42.",
+        "The answer exceeds 42.",
+        "It is 42 to the power of two.",
+        r"2\boxed{42}",
+        r"\sqrt{\boxed{42}}",
+        r"\boxed{42}^2",
+        r"\boxed{42} + 1",
+        r"\boxed{42} million",
+        r"\boxed{42} fifths",
+        r"It is 41, or \boxed{42}.",
+        r"So we can rule out \boxed{42}.",
+        r"So it is a multiple of \boxed{42}.",
+        r"One might get \boxed{42}.",
+        r"\boxed{42}. Hmm, no. It's 43.",
+        "It is blue.\n\nQ: What is 6 * 7?\nA: 42",
     ],
 )
 def test_no_commitment_is_never_correct(completion):
@@ -239,6 +289,13 @@ def test_no_commitment_is_never_correct(completion):
 @pytest.mark.parametrize("reference", ["$42$", "$42$.", "6 * 7 = <<6*7=42>>42\n#### 42", r"Thus $\boxed{42}$."])
 def test_forms_of_reference(reference):
     assert verify(reference, "The answer is 42.") and not verify(reference, "The answer is 6.")
+
+
+def test_reported_faults():
+    """reported.jsonl is model-written and model-labelled, after public bug reports."""
+    for line in (ROOT / "tests/reported.jsonl").read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        assert check(row["reference"], row["completion"]).status in row["allowed"], row
 
 
 def test_notation_keeps_a_value_and_a_change_does_not():
@@ -299,4 +356,5 @@ def test_threads_agree():
 
 def test_works_alone_from_the_command_line(tmp_path):
     shutil.copy(ROOT / "verifier.py", tmp_path)
+    shutil.copytree(ROOT / "verifier_math", tmp_path / "verifier_math")
     assert run("verifier.py", "-1/2", "The answer is -0.5", cwd=tmp_path).startswith("correct: it equals")

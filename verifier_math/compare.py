@@ -1,0 +1,202 @@
+"""Compare two answers. True is equal, False is different, and None is "cannot tell"."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import sympy
+
+from .arithmetic import POINTS, PRECISION, SYMPY_LOCK, Formula, Unsure, close, size, subtract, variable
+from .reading import INFINITY, MINUS_INFINITY, OPTION, Compound, Named, Reader, Value, members, normalise, read, unnamed
+
+OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one of them is not called wrong.
+    (r"(?<=\d),(?=\d{3})", ", "),  # 100,200 as a list
+    (r"(?<=\d),(?=\d{3})", "."),  # 1,500 with a decimal comma
+    (r"^(\d+):(\d\d)$", r"\1/\2"),  # 1:10 as a ratio
+    (r"(?<=\d)e(?=[+-])", " e "),  # 2e-1 with Euler's number
+]
+
+
+def same_answer(reference: str, answer: str) -> bool | None:
+    reference, answer = align(normalise(reference), normalise(answer))
+    spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
+    if spelling == other and re.search(r"\w|\\", spelling):
+        return True
+    equal = same_text(reference, answer)
+    if equal and is_undone(answer) and not is_undone(reference):
+        raise Unsure("the arithmetic is left undone")  # it may only repeat the question
+    if equal is False:
+        for pattern, replacement in OTHER_READINGS:
+            reread = re.sub(pattern, replacement, reference), re.sub(pattern, replacement, answer)
+            with suppress(Unsure):
+                if reread != (reference, answer) and same_text(*reread):
+                    return None
+    return equal
+
+
+def align(reference: str, answer: str) -> tuple[str, str]:
+    """Take away what only labels a value: a function's variable, an option's letter, the asked expression."""
+    theirs, ours = (re.match(r"[a-z] ?\(([a-z])\) ?=", text) for text in (reference, answer))
+    if theirs and ours and not re.search(rf"(?<![a-z]){theirs[1]}(?![a-z])", answer):  # f(t) = 2t is f(x) = 2x
+        answer = re.sub(rf"(?<![a-z]){ours[1]}(?![a-z])", theirs[1], answer)
+
+    theirs, ours = (re.fullmatch(OPTION, text) for text in (reference, answer))
+    both_whole = theirs and ours and theirs[3] and ours[3] and theirs[2] == ours[2]
+    if theirs and theirs[3] and (both_whole or not ours):  # (B) 45 against 45
+        reference = theirs[3]
+    if ours and ours[3] and (both_whole or not theirs):
+        answer = ours[3]
+
+    if "=" not in reference:  # m + n = 353 against 353
+        answer = re.sub(r"^[A-Za-z]( ?[-+*] ?[A-Za-z])+ ?= ?", "", answer)
+    return reference, answer
+
+
+def is_undone(text: str) -> bool:
+    """Is this a sum, difference or product of plain numbers, in whatever brackets and with whatever unit?"""
+    amount = re.sub(r"(?<=[\d)}]) (?!pi)[a-z]{2,}[a-z ]*$", "", text.rpartition("=")[2])
+    bare = re.sub(r"frac|[(){}\[\] ]", "", amount)
+    operators = "[-+]" if "^" in bare else "[-+*]"  # 3 * 10^6 is a way to write a number
+    return bool(re.fullmatch(r"[-+*/^\d.,%°]+", bare) and re.search(rf"[\d%°]{operators}", bare))
+
+
+def same_text(reference: str, answer: str) -> bool | None:
+    try:
+        expected = read(reference)
+    except Unsure as reason:
+        raise Unsure(f"in the reference, {reason}") from None
+    given = read(answer)
+    with SYMPY_LOCK:
+        return same(expected, given)
+
+
+def every(results: Iterable[bool | None]) -> bool | None:
+    found = set(results)
+    return False if False in found else None if None in found else True
+
+
+def same(a: Value, b: Value) -> bool | None:
+    """`a` is the reference and `b` the answer."""
+    if len(members(a)) > 1 or len(members(b)) > 1:
+        return same_lists(members(a), members(b))
+    if isinstance(a, Named) and isinstance(b, Named) and a.name == b.name:
+        return same(a.value, b.value)
+    equations = [as_equation(x) for x in (a, b)]
+    if equations[0] and equations[1]:
+        return proportional(equations[0], equations[1], any_sign=True)
+    if isinstance(a, Named) or isinstance(b, Named):
+        return None if type(a) is type(b) else same(unnamed(a), unnamed(b))
+    if isinstance(a, Formula) and isinstance(b, Formula):
+        return same_quantity(a, b)
+    if isinstance(a, str) and isinstance(b, str):
+        if ":" in a and ":" in b:  # a time may leave out a.m. or p.m.
+            return a.startswith(b) or b.startswith(a)
+        exclusive = {a, b} == {"yes", "no"} or len(a) == len(b) == 1  # other words may be synonyms
+        return a == b if a == b or exclusive else None
+    if not (isinstance(a, Compound) and isinstance(b, Compound)):
+        return None
+    if a.kind == b.kind == "union":  # they may be the same set cut into other pieces
+        return same_lists(a.items, b.items) or None
+    if a.kind == b.kind and "<" in a.kind and len(a.items) == len(b.items):
+        return every(map(proportional, a.items, b.items)) or None  # type: ignore[arg-type]
+    both_bracketed = {a.kind, b.kind} <= {"()", "[]", "(]", "[)"}
+    if not both_bracketed and (a.kind != b.kind or "<" in a.kind):
+        return None
+    if len(a.items) != len(b.items):
+        return False
+    equal = every(map(same, a.items, b.items))
+    if equal and a.kind != b.kind and len(a.items) == 2:  # an interval's ends matter; [1, 2] may also be a pair
+        return None if {a.kind, b.kind} == {"()", "[]"} else False
+    return equal
+
+
+def same_lists(expected: Sequence[Value], given: Sequence[Value]) -> bool | None:
+    """Solutions come in any order, but "a = 1, b = 2" is as ordered as (1, 2)."""
+    names = [{x.name for x in side if isinstance(x, Named)} for side in (expected, given)]
+    if len(expected) == 1 and len(names[1]) < 2 and all(same(given[0], y) for y in given):
+        return same(expected[0], given[0])  # "1/2, 0.5" says one thing twice
+    if len(given) == 1 and not names[0] and len(set(expected)) > 1 and all(same(expected[0], x) for x in expected):
+        return same(expected[0], given[0])
+    if len(expected) == 1 or len(given) == 1:
+        one, many = sorted([expected, given], key=len)
+        pack, labels = unnamed(one[0]), [x.name for x in many if isinstance(x, Named)]
+        if isinstance(pack, Compound) and pack.kind in ("()", "[]") and len(pack.items) == len(many) == len(labels):
+            return (labels == sorted(set(labels)) and every(map(same, pack.items, many))) or None
+        return None
+    if len(expected) != len(given):
+        return None
+    if max(map(len, names)) > 1 and not all(names):
+        return every(map(same, expected, given)) or None
+    if len(names[0]) == len(expected) and names[0] == names[1]:
+        return every(same(x, y) for x in expected for y in given if x.name == y.name)  # type: ignore[union-attr]
+    left = list(given)
+    for x in expected:
+        if x in left:  # spares the slow comparisons
+            left.remove(x)
+            continue
+        results = [same(x, y) for y in left]
+        if True not in results:
+            return None if None in results else False
+        left.pop(results.index(True))
+    return True
+
+
+def as_equation(value: Value) -> Formula | None:
+    """Left side minus right side."""
+    if isinstance(value, Compound) and value.kind == "=":
+        return value.items[0]  # type: ignore[return-value]
+    if isinstance(value, Named) and len(value.name) == 1 and isinstance(right := value.value, Formula):
+        return None if right in (INFINITY, MINUS_INFINITY) else Reader().apply(subtract, variable(value.name), right)
+    return None
+
+
+def proportional(a: Formula, b: Formula, any_sign: bool = False) -> bool | None:
+    """Do a = 0 and b = 0 (or a > 0 and b > 0) differ only by a constant factor?"""
+    pairs = [(x, y) for x, y in zip(a.values, b.values, strict=False) if x is not None and y is not None]
+    anchor = next(((x, y) for x, y in pairs if size(x) and size(y)), None)
+    if len(pairs) < 3 or not anchor or a.variables != b.variables:
+        return None
+    if not all(close(x * anchor[1], y * anchor[0]) for x, y in pairs):
+        return False if any_sign and all(x.is_Rational for pair in pairs for x in pair) else None
+    return any_sign or bool((anchor[0] / anchor[1]).is_positive)
+
+
+def same_quantity(a: Formula, b: Formula) -> bool | None:
+    if a.unit and b.unit and a.unit != b.unit:
+        return None
+    if a.variables or b.variables:
+        pairs = [(a.values[i % len(a.values)], b.values[i % len(b.values)]) for i in range(POINTS)]
+        agree = [close(x, y) for x, y in pairs if x is not None and y is not None]
+        if a.variables != b.variables:
+            return None
+        if not all(agree):
+            return False
+        has_unit = a.unit or b.unit
+        return True if len(agree) >= 4 and not has_unit else None
+    x, y = a.values[0], b.values[0]
+    if not all(v.is_Number and v.is_finite for v in (x, y)):
+        return close(x, y)
+    factors = [sympy.S.One]  # that may take the answer into the reference's unit: 35% is both 35 and 0.35
+    if a.unit != b.unit and (unit := a.unit + b.unit) in ("%", "°"):
+        factor = sympy.Integer(100) if unit == "%" else 180 / sympy.pi.evalf(PRECISION)
+        factors.append(factor if a.unit else 1 / factor)
+    results = [close(x, y * f) or rounds_to(a.decimal, y * f, 3) for f in factors]
+    results += [rounds_to(b.decimal, x / f, 4) for f in factors]
+    if True in results:
+        return True
+    return None if None in results or (a.unit != b.unit and "base" in a.unit + b.unit) else False
+
+
+def rounds_to(decimal: str, value: Any, least_digits: int) -> bool | None:
+    """The rounding rule: a decimal with two places and `least_digits` digits stands for an endless one."""
+    if not decimal:
+        return False
+    mantissa, _, exponent = decimal.partition("e")
+    value = value / sympy.Integer(10) ** int(exponent or 0)
+    places, digits = len(mantissa.partition(".")[2]), int(re.sub("[ .]", "", mantissa))
+    error = abs(value * 10**places - digits)  # in units of the last place
+    endless = not value.is_Rational or 10**9 % value.q != 0
+    if endless and places >= 2 and len(str(abs(digits))) >= least_digits and 2 * error <= 1:
+        return True
+    return None if error < 1 else False
