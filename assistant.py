@@ -3,37 +3,41 @@
 A negative is a rewrite of a correct completion that looks as plausible but ends wrongly. The rule
 must confirm that; after TRIES failures the question is masked out of the reward model's update.
 
-Departures from the paper's code: a rewrite is checked against the reference, not the positive, and
+Ours, against the authors' code: a rewrite is checked against the reference, not the positive, and
 must be "wrong", since "undecided" may be right. With no assistant, `corrupt` and `garble` stand in.
 """
 
+import copy
 import os
+import queue
 import random
 import re
-import time
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-import grpo
 import runtime
 import verifier
-from data import Example
+from records import Example, without_reasoning
+from sampler import LanguageModel, Prompting, Sampling, rollout
 
 TRIES, REWRITE_TEMPERATURE = 3, 0.7
 CONCURRENCY = 16  # requests in flight per process
-DEADLINE = 300.0  # seconds for one batch of requests; a step's TRIES + 1 must fit in runtime.GROUP_TIMEOUT
+DEADLINE = 300.0  # seconds of silence after which a server counts as down; TRIES + 1 must fit in runtime.GROUP_TIMEOUT
+# How chat formats spell their control tokens. A server would obey one that it found in our text.
+CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|</?(s|bos|eos|think|\w+_of_turn)>|\[/?(INST|SYSTEM_PROMPT)\]")
 
-REWRITE = """Here is a maths problem with a correct solution.
+REWRITE = """Here is a question with a correct response.
 
-Problem: {0.question}
+Question: {0.question}
 
-Solution: {0.completion}
+Response: {0.completion}
 
-Rewrite the solution with one believable mistake, so that its final answer is not {0.reference}. \
-Keep its style and length, and do not mention the mistake. Reply with the rewritten solution only."""
+Rewrite the response with one believable mistake, so that its final answer is not {0.reference}. \
+Keep its style and length, and do not mention the mistake. Reply with the rewritten response only."""
 
 JUDGE = """Question: {0.question}
 
@@ -61,17 +65,26 @@ def write_negatives(
 ) -> list[Example | None]:
     """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
     negatives: list[Example | None] = [None] * len(positives)
-    for _ in range(TRIES):
-        pending = {i: p for i, p in enumerate(positives) if negatives[i] is None}
+    # A local model decodes a full batch almost as fast as a few rows, so it makes all its tries at once.
+    at_once = TRIES if isinstance(helper, LocalModel) and TRIES * len(positives) <= helper.batch else 1
+    for _ in range(TRIES // at_once):
+        pending = [i for i, negative in enumerate(negatives) if negative is None] * at_once
         if helper:
-            prompts = [REWRITE.format(p) for p in pending.values()]
+            prompts = [fill(REWRITE, positives[i]) for i in pending]
             rewrites = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
         else:
-            rewrites = [corrupt(p.completion, rng) for p in pending.values()]
-        for (i, p), text in zip(pending.items(), rewrites, strict=True):
-            if text and rule(p.reference, text).status == "wrong":
-                negatives[i] = Example(p.question, p.reference, text, False)
+            rewrites = [corrupt(without_reasoning(positives[i].completion), rng) for i in pending]
+        for i, text in zip(pending, rewrites, strict=True):
+            if text and negatives[i] is None and rule(positives[i].reference, text).status == "wrong":
+                negatives[i] = replace(positives[i], completion=text, label=False)
     return negatives if helper else [negative and garble(negative, rng, rule) for negative in negatives]
+
+
+def fill(template: str, example: Example) -> str:
+    """A prompt in which the example's text can neither start a new turn nor pose as the reference."""
+    completion = re.sub(r"(?i)reference\s+(?=answer)", "", without_reasoning(example.completion))
+    text = template.format(replace(example, completion=completion))
+    return CONTROL.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
 
 def corrupt(text: str, rng: random.Random) -> str:
@@ -83,12 +96,16 @@ def corrupt(text: str, rng: random.Random) -> str:
     numbers = range(1, len(parts), 2)
     if not numbers:
         return text
-    for place in [rng.choice(numbers)] * (rng.random() < 0.5) + [numbers[-1]]:
+    other = rng.choice(numbers)
+    places = [other, numbers[-1]] if rng.random() < 0.5 else [numbers[-1]]
+    for place in places:
         old = parts[place]
         reach = rng.choice([2, max(int(old), 2)])
         new = str(abs(int(old) + rng.choice([-1, 1]) * rng.randint(1, reach)))
-        for i in [i for i in numbers if parts[i] == old] if rng.random() < 0.5 else [place]:
-            parts[i] = new
+        carried_through = rng.random() < 0.5
+        for i in numbers:
+            if i == place or (carried_through and parts[i] == old):
+                parts[i] = new
     return "".join(parts)
 
 
@@ -100,15 +117,17 @@ def garble(negative: Example, rng: random.Random, rule: verifier.Rule) -> Exampl
         source = rng.randrange(len(words))
         words[start:end] = words[source : source + rng.randint(0, 4)] * rng.randint(1, 3)
     text = " ".join(words)
-    return negative if rule(negative.reference, text).status == "correct" else replace(negative, completion=text)
+    still_wrong = rule(negative.reference, text).status == "wrong"
+    return replace(negative, completion=text) if still_wrong else negative
 
 
 def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
-    """Does each completion's answer match its reference? None where the reply is unreadable."""
+    """Does each completion's answer match its reference? None where the reply is unreadable or refused."""
     before = helper.failures
-    replies = helper.ask([JUDGE.format(example) for example in examples], temperature=0.0, seed=0)
+    replies = helper.ask([fill(JUDGE, example) for example in examples], temperature=0.0, seed=0)
     if helper.failures > before:  # an outage is not a verdict
-        raise ConnectionError("the judge's server stopped answering; run the same command again")
+        cause = getattr(helper, "last_error", "no answer")
+        raise ConnectionError(f"the judge's server failed ({cause}); run the same command again to go on")
     return [read_verdict(reply or "") for reply in replies]
 
 
@@ -132,16 +151,25 @@ def read_verdict(reply: str) -> bool | None:
 class LocalModel:
     failures = 0
 
-    def __init__(self, name: str, max_new_tokens: int, batch: int) -> None:
-        self.lm = grpo.LanguageModel.load(name, runtime.compute_dtype())
-        self.max_new_tokens, self.batch = max_new_tokens, batch
+    def __init__(
+        self,
+        name: str,
+        max_new_tokens: int,
+        batch: int,
+        engine: str = Sampling.engine,
+        loaded: LanguageModel | None = None,  # the same model, frozen, if its weights are in memory already
+    ) -> None:
+        self.lm = copy.copy(loaded) if loaded else LanguageModel.load(name, runtime.compute_dtype())
+        self.lm.prompting = Prompting(thinking=False)  # Qwen advises against greedy decoding while it thinks
+        self.max_new_tokens, self.batch, self.engine = max_new_tokens, batch, engine
 
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        fitting = [p for p in prompts if self.lm.fits(p, self.max_new_tokens)]
-        sampling = grpo.Sampling(self.max_new_tokens, temperature, batch=self.batch)
-        groups = iter(grpo.rollout(self.lm, fitting, 1, sampling, seed))
-        replies = [next(groups) if prompt in fitting else None for prompt in prompts]
-        return [visible(reply.texts[0]) if reply and reply.finished[0] else None for reply in replies]
+        room = min(self.max_new_tokens, self.lm.context // 2)
+        fitting = [i for i, prompt in enumerate(prompts) if self.lm.fits(prompt, room)]
+        sampling = Sampling(room, temperature, batch=self.batch, engine=self.engine)
+        groups = rollout(self.lm, [prompts[i] for i in fitting], 1, sampling, seed)
+        replies = {i: visible(group.texts[0]) for i, group in zip(fitting, groups, strict=True) if group.finished[0]}
+        return [replies.get(i) for i in range(len(prompts))]
 
 
 class ServedModel:
@@ -155,58 +183,107 @@ class ServedModel:
         base, _, self.model = url.partition("#")
         if urlsplit(base).username or urlsplit(base).query:
             raise ValueError("the assistant's URL is saved with the run: put its key in OPENAI_API_KEY instead")
-        self.client = openai.OpenAI(base_url=base, api_key=os.environ.get("OPENAI_API_KEY") or "none")
-        self.errors = (openai.OpenAIError, ValueError, AttributeError, LookupError, TypeError)  # or a malformed reply
-        self.max_new_tokens, self.limit_name, self.failures = max_new_tokens, "max_tokens", 0
+        self.connect = lambda: openai.OpenAI(base_url=base, api_key=os.environ.get("OPENAI_API_KEY") or "none")
+        self.client = self.connect()
+        self.max_new_tokens = max_new_tokens
+        self.failures, self.last_error = 0, ""
+        self.refused, self.last_refusal = 0, ""
         try:
-            if not self.model:
-                served = [model.id for model in self.client.models.list(timeout=20)]
-                if len(served) != 1:
-                    raise ValueError(f"name the model as {base}#MODEL; the server lists {served[:10]}")
-                self.model = served[0]
-            try:
-                self.request("Reply with OK.", REWRITE_TEMPERATURE, DEADLINE / 3)
-            except openai.BadRequestError:  # some hosted models refuse max_tokens
-                self.limit_name = "max_completion_tokens"
-                self.request("Reply with OK.", REWRITE_TEMPERATURE, DEADLINE / 3)
-        except self.errors as error:
-            cause = str(error).replace(self.client.api_key, "***")[:300]
-            advice = "Check the URL (it usually ends in /v1) and OPENAI_API_KEY"
-            raise ValueError(f"cannot use the server at {base}: {cause} {advice}") from None
+            self.model = self.model or self.only_model(base)
+            self.find_accepted_options()
+        except Exception as error:  # a malformed reply can raise anything
+            advice = "" if is_refusal(error) else ". Check the URL (it usually ends in /v1) and OPENAI_API_KEY"
+            raise ValueError(f"cannot use the server at {base}: {self.describe(error)}{advice}") from None
 
-    def request(self, prompt: str, temperature: float, timeout: float) -> str | None:
+    def only_model(self, base: str) -> str:
+        served = [model.id for model in self.client.models.list(timeout=20)]
+        if len(served) != 1:
+            raise ValueError(f"name the model as {base}#MODEL; the server lists {served[:10]}")
+        return served[0]
+
+    def find_accepted_options(self) -> None:
+        """Some models refuse `max_tokens`, some a limit beyond their context, and some a temperature."""
+        refusals = []
+        for self.takes_temperature in True, False:  # noqa: B020
+            for self.limit_name in "max_tokens", "max_completion_tokens", "":  # noqa: B020
+                try:
+                    self.request("Reply with OK.", REWRITE_TEMPERATURE, DEADLINE)
+                    return
+                except Exception as error:
+                    if not is_refusal(error):
+                        raise
+                    refusals.append(error)
+        raise refusals[-1]
+
+    def request(self, prompt: str, temperature: float, timeout: float, limited: bool = True) -> str | None:
         """The client itself backs off and tries twice more on 429, 5xx and time-outs."""
-        options: dict[str, Any] = {self.limit_name: self.max_new_tokens, "temperature": temperature, "n": 1}
+        options: dict[str, Any] = {"temperature": temperature} if self.takes_temperature else {}
+        if limited and self.limit_name:
+            options[self.limit_name] = self.max_new_tokens
         choice = self.client.chat.completions.create(
-            model=self.model, messages=[{"role": "user", "content": prompt}], timeout=timeout, **options
+            model=self.model, messages=[{"role": "user", "content": prompt}], timeout=timeout, n=1, **options
         ).choices[0]
         return None if choice.finish_reason in ("length", "abort") else visible(choice.message.content or "")
 
-    def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        end = time.monotonic() + DEADLINE
-
-        def attempt(prompt: str) -> str | None | Exception:
+    def attempt(self, prompt: str, temperature: float) -> str | None | Exception:
+        """A refused prompt may fit without our limit on the reply. If it is refused again, it has no reply."""
+        for limited in True, False:
             try:
-                left = end - time.monotonic()
-                return self.request(prompt, temperature, left / 3) if left > 0 else TimeoutError()
-            except self.errors as error:
-                return error
+                return self.request(prompt, temperature, CONCURRENCY * DEADLINE, limited)  # it may wait its turn
+            except Exception as error:
+                if not is_refusal(error):
+                    return error
+                self.last_refusal = self.describe(error)
+        self.refused += 1
+        return None
 
-        with ThreadPoolExecutor(CONCURRENCY) as pool:
-            replies = list(pool.map(attempt, prompts))
-        self.failures += sum(isinstance(reply, Exception) for reply in replies)
-        return [None if isinstance(reply, Exception) else reply for reply in replies]
+    def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
+        todo = list(enumerate(prompts))[::-1]
+        done: queue.Queue = queue.Queue()
+
+        def work() -> None:
+            with suppress(IndexError):  # nothing is left to do
+                while True:
+                    i, prompt = todo.pop()
+                    done.put((i, self.attempt(prompt, temperature)))
+
+        for _ in range(min(CONCURRENCY, len(prompts))):
+            threading.Thread(target=work, daemon=True).start()  # a daemon, so that Ctrl-C need not wait for it
+        replies = {}
+        try:
+            for _ in runtime.progress(prompts, "requests", leave=False, delay=10):
+                i, reply = done.get(timeout=DEADLINE)
+                if isinstance(reply, Exception):
+                    self.last_error = self.describe(reply)
+                else:
+                    replies[i] = reply
+        except queue.Empty:
+            todo.clear()
+            self.client.close()
+            self.client = self.connect()
+            self.last_error = f"no answer in {DEADLINE:g} s"
+        self.failures += len(prompts) - len(replies)
+        return [replies.get(i) for i in range(len(prompts))]
+
+    def describe(self, error: Exception) -> str:
+        key = os.environ.get("OPENAI_API_KEY")
+        text = runtime.first_line(error)
+        return (text.replace(key, "***") if key else text)[:300]
+
+
+def is_refusal(error: Exception) -> bool:
+    """Is it this request that the server objects to? Then asking again is no use."""
+    return getattr(error, "status_code", None) in (400, 413, 422)
 
 
 def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-def load(name: str, max_new_tokens: int, batch: int = grpo.Sampling.batch) -> Assistant:
+def load(name: str, max_new_tokens: int, batch: int = Sampling.batch) -> Assistant:
     return ServedModel(name, max_new_tokens) if is_url(name) else LocalModel(name, max_new_tokens, batch)
 
 
 def visible(reply: str) -> str | None:
     """What follows the reasoning block; None if that is empty or the block never closes."""
-    reply = reply.rpartition("</think>")[2].strip()
-    return None if not reply or "<think>" in reply else reply
+    return without_reasoning(reply.encode(errors="replace").decode()) or None  # JSON can carry half a character

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import functools
+import inspect
 import io
 import math
 import os
@@ -9,13 +11,17 @@ import sys
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 import transformers
 
+T = TypeVar("T")
 COLUMNS_HELP = "columns to use where guessing fails, as in question=Task,reference=Result"
+LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
 
 
 def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] | None = None) -> Any:
@@ -24,8 +30,81 @@ def option(default: Any, help: str, low: float | None = None, choices: Sequence[
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "choices": choices})
 
 
+def sampler_option() -> Any:
+    default = "graph" if torch.cuda.is_available() else "loop"
+    return option(default, "how tokens are decoded; see sampler.py", choices=("loop", "continuous", "graph"))
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def script(name: str) -> str:
+    """How to run one of the scripts here, from the repository or installed."""
+    return f"python -m {__package__}.{name}" if __package__ else f"python {name}.py"
+
+
+# ---- Settings that several commands share
+
+
+@dataclass
+class Settings:
+    """A command's flags. Their ranges are checked when they are made, in a program too."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check_value(field, getattr(self, field.name))
+
+
+@dataclass(kw_only=True)
+class Grades(Settings):
+    rule: str | None = option(None, "FILE.py:FUNCTION of (reference, completion), in place of the maths verifier")
+
+
+@dataclass(kw_only=True)
+class Samples(Grades):
+    system_prompt: str = option("", "a system turn before every question")
+    prompt_template: str = option("{question}", "the user's turn, with {question} where the question goes")
+    stop: list[str] = option((), r"texts that end a completion; in bash, a newline is $'\n'")
+    chat_template: bool = option(True, "use the tokenizer's chat template, if it has one")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop)
+        if "" in self.stop:
+            raise ValueError("--stop cannot be empty text")
+        if "{question}" not in self.prompt_template:
+            raise ValueError("--prompt-template must hold {question}, where the question goes")
+        (self.system_prompt + self.prompt_template).encode()  # the shell may have passed bytes that are no text
+
+
+def check_value(field: dataclasses.Field, value: Any) -> None:
+    low, choices = field.metadata.get("low"), field.metadata.get("choices")
+    if value is not None and low is not None and not low <= value < math.inf:
+        raise ValueError(f"{flag(field.name)} must be at least {low}")
+    if value is not None and choices and value not in choices:
+        raise ValueError(f"{flag(field.name)} must be one of {', '.join(choices)}")
+
+
+def defaults_from(settle: Callable[[dict[str, Any]], dict[str, Any]]) -> Callable[[type[T]], type[T]]:
+    """For a dataclass whose defaults depend on what is given: `settle` fills in the arguments first."""
+
+    def decorate(settings: Any) -> Any:
+        plain_init = settings.__init__
+
+        @functools.wraps(plain_init)
+        def init(self: Any, *values: Any, **named: Any) -> None:
+            given = inspect.signature(plain_init).bind(self, *values, **named).arguments
+            del given["self"]
+            plain_init(self, **settle(given))
+
+        settings.__init__ = init
+        return settings
+
+    return decorate
+
+
+# ---- Parsing and running
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,12 +114,15 @@ class Parser(argparse.ArgumentParser):
 
 def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str, Any]:
     """The fields of the dataclass `config` that `argv` sets."""
-    prog = f"{Path(sys.argv[0]).name} {command}".strip()
+    started = Path(sys.argv[0])
+    prog = script(started.stem) if __package__ and started.parent == Path(__file__).parent else started.name
+    prog = f"{prog} {command}".strip()
     parser = Parser(prog, description=config.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for field in dataclasses.fields(config):
+    fields = sorted(dataclasses.fields(config), key=lambda field: field.kw_only is True)  # the shared ones last
+    for field in fields:
         kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
         required = field.default is dataclasses.MISSING
-        shown = "" if required or field.default in (None, "") else f" (default: {field.default})"
+        shown = "" if required or field.default in (None, "", ()) else f" (default: {field.default})"
         options = {"help": field.metadata["help"] + shown, "required": required}
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
@@ -49,10 +131,8 @@ def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str
             options |= {"type": kind, "choices": field.metadata["choices"], "nargs": nargs}
         parser.add_argument(flag(field.name), **options)
     given = vars(parser.parse_args(argv))
-    for field in dataclasses.fields(config):
-        low = field.metadata["low"]
-        if low is not None and not low <= given.get(field.name, low) < math.inf:
-            parser.error(f"{flag(field.name)} must be at least {low}")
+    for field in fields:
+        check_value(field, given.get(field.name))
     return given
 
 
@@ -76,10 +156,14 @@ def program() -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, KeyboardInterrupt) as error:
         if os.environ.get("COOPER_TRACEBACK"):
             raise
-        sys.exit(f"error: {error}")
+        if isinstance(error, KeyboardInterrupt):
+            print("interrupted; what was saved is intact", file=sys.stderr)
+            sys.exit(130)
+        message = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+        sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

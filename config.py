@@ -1,29 +1,112 @@
-"""Every setting of cooper.py, with its flag. The defaults are the paper's; presets change them."""
+"""Every setting of cooper.py, with its flag, and the presets that change the defaults.
+
+The defaults of the method are those of the example that the authors released; docs/paper.md lists them.
+"""
 
 import importlib.util
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import cli
-import grpo
-import toy
 from cli import option
 
+Values = dict[str, Any]
 
+ASK_FOR_A_BOX = "{question}\nReason step by step, and put your final answer in \\boxed{}."
+ONE_GPU: Values = {
+    "policy": "Qwen/Qwen2.5-0.5B-Instruct",  # also its own assistant, and the start of its RM
+    "data": "gsm8k",
+    "prompt_template": ASK_FOR_A_BOX,
+    "guarded": True,
+}
+PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
+    "policy": "Qwen/Qwen2.5-1.5B-Instruct",
+    "assistant": "Qwen/Qwen2.5-1.5B-Instruct",
+    "rm_base": "Qwen/Qwen2.5-Math-1.5B-Instruct",
+    "data": "zwhe99/DeepMath-103K",
+    "eval_data": "math500",
+    "prompt_template": ASK_FOR_A_BOX,
+    "max_prompt_tokens": 1024,
+    "max_new_tokens": 2048,
+    "rm_samples": 65000,
+}
+PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU}
+
+GUARDS: Values = {"replay": 32, "std_floor": 0.25}
+GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0}
+LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
+
+TOY: Values = {
+    "steps": 300,
+    "prompts_per_step": 16,
+    "group_size": 8,
+    "temperature": 1.5,  # a model this small says little that is new at 1.0
+    "max_new_tokens": 24,
+    "lr": 1e-3,
+    "warmup": 60,  # gives the RM time to meet the text that this temperature brings out
+    "rm_lr": 5e-4,  # at 1.5e-4 the RM can lose the race against an exploit
+    "rm_grad_clip": 100.0,  # norms are near 5, so clipping at 1 makes an easy batch count as much as a hard one
+    "guarded": True,
+    "eval_samples": 4,
+    "eval_every": 25,
+    "save_every": 75,
+    "micro_batch_tokens": 4096,
+    "sample_batch": 1024,
+}
+BLIND_SPOT: Values = TOY | {"temperature": 1.0, "rm_grad_clip": 1.0}
+TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT}
+
+# What --resume lets change: these leave the objective and the data as they were.
+MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset"}
+MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_checkpointing"}
+
+
+def settle(given: Values) -> Values:
+    """What is given wins over --guarded and --lora, and those over a preset or a task. A resumed run keeps its own."""
+    if given.get("resume") and (saved := stored(given.get("out"))):
+        return {field.name: saved[field.name] for field in fields(Config) if field.name in saved} | given
+    values = given
+    if given.get("preset") in PRESETS:
+        values = PRESETS[given["preset"]] | given
+        values.setdefault("assistant", values["policy"])
+    elif not given.get("policy"):
+        values = TASKS.get(given.get("task", ""), {}) | given
+    if values.get("policy"):
+        has_labelled_data = values.get("rm_data") or not values.get("reward_model")
+    else:
+        has_labelled_data = values.get("task") == "blind-spot"
+    guards = GUARDS if has_labelled_data else GUARDS_WITHOUT_REPLAY
+    return (guards if values.get("guarded") else {}) | (LORA if values.get("lora") else {}) | values
+
+
+def stored(out: str | Path | None) -> Values:
+    """The config.json of the run in `out`, or nothing."""
+    if not out or not (path := Path(out, "config.json")).is_file():
+        return {}
+    try:
+        saved = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return saved if "problems_sha256" in saved else {}  # a model's folder has a config.json too
+
+
+@cli.defaults_from(settle)
 @dataclass
-class Config:
+class Config(cli.Samples):
     """Train a policy with Cooper. With no --policy, on the built-in task, which has its own defaults."""
 
     # What to train
     policy: str | None = option(None, "hub name or folder of a causal LM")
     reward: str = option("cooper", "co-trained RM, frozen RM, or the rule", choices=("cooper", "static", "rule"))
-    reward_model: str | None = option(None, "hub name or folder of a VerifyRM")
+    reward_model: str | None = option(None, "hub name or folder of a VerifyRM (default: train one first)")
     assistant: str | None = option(None, "writes negatives: a model, or an OpenAI-compatible URL[#model]")
     data: str | None = option(None, "training problems: a benchmark's name, a hub data set or a file")
     columns: str = option("", cli.COLUMNS_HELP)
-    task: str = option("sums", "variant of the built-in task", choices=toy.TASKS)
-    preset: str | None = option(None, "the paper's models and data", choices=("paper",))
+    task: str = option("sums", "built-in task; with no flags, the command line runs blind-spot", choices=tuple(TASKS))
+    preset: str | None = option(None, "models and data for 8 large GPUs, or for one of 24 GB", choices=tuple(PRESETS))
     seed: int = option(0, "random seed; also picks the built-in task's models", low=0)
 
     # Stage 1: policy optimization
@@ -46,7 +129,7 @@ class Config:
     rm_grad_clip: float = option(1.0, "largest norm of the RM's gradient", low=0.001)
 
     # Our additions to the paper
-    guarded: bool = option(False, "switch on the options below, unless they are given")
+    guarded: bool = option(False, "switch on the guards that docs/hacking.md recommends, unless they are given")
     std_floor: float = option(0.0, "least deviation to divide advantages by", low=0)
     mine_negatives: bool = option(False, "also train the RM against the wrong rollouts that it likes best")
     level_weight: float = option(0.0, "weight of a cross-entropy term beside the pairwise loss", low=0)
@@ -64,72 +147,63 @@ class Config:
     resume: bool = option(False, "continue the run in --out, or start it if there is none")
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
     micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)
-    sample_batch: int = option(grpo.Sampling.batch, "completions in flight per process", low=1)
-    sampler: str = option("loop", "see docs/benchmarks.md", choices=grpo.ENGINES)
+    sample_batch: int = option(256, "completions in flight per process", low=1)
+    sampler: str = cli.sampler_option()
     activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
 
-    def sampling(self) -> grpo.Sampling:
-        return grpo.Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch, self.sampler)
+    # The RM that a run trains for itself when it has no --reward-model, and the data for --replay
+    rm_base: str | None = option(None, "pretrained model to train the RM from (default: the policy)")
+    rm_data: str | None = option(None, "labelled completions to train that RM on, and to replay (default: sampled)")
+    rm_samples: int = option(8192, "completions to sample and label, with no --rm-data", low=2)
+    rm_fit_epochs: int = option(3, "passes over the labelled completions", low=1)
+    rm_fit_lr: float = option(2e-5, "peak learning rate of those passes", low=0)
+    replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
 
+    lora: int = option(0, cli.LORA_HELP, low=0)
 
-GUARDS: dict[str, Any] = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0}
-PAPER = {
-    "policy": "Qwen/Qwen2.5-1.5B-Instruct",
-    "assistant": "Qwen/Qwen2.5-1.5B-Instruct",
-    "data": "zwhe99/DeepMath-103K",
-    "eval_data": "math500",
-}
-TOY = {
-    "steps": 300,
-    "prompts_per_step": 16,
-    "group_size": 8,
-    "temperature": 1.5,  # a model this small says little that is new at 1.0
-    "max_new_tokens": toy.MAX_NEW_TOKENS,
-    "lr": 1e-3,
-    "warmup": 60,  # gives the RM time to meet the text that this temperature brings out
-    "rm_lr": 5e-4,  # at 1.5e-4 the RM can lose the race against an exploit
-    "rm_grad_clip": 100.0,  # norms are near 5, so clipping at 1 makes an easy batch count as much as a hard one
-    "guarded": True,
-    "eval_samples": 4,
-    "eval_every": 25,
-    "save_every": 75,
-    "micro_batch_tokens": 4096,
-    "sample_batch": 1024,
-}
-# What --resume lets change: these leave the objective and the data as they were.
-MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset"}
-MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_checkpointing"}
+    def sampling(self) -> Any:
+        from sampler import Sampling  # only here, so that reading a run's settings needs no model code
+
+        return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch, self.sampler)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.policy and not self.data:
+            raise ValueError("--policy needs problems to train on: add --data, such as --data gsm8k")
+        if self.resume and not self.out:
+            raise ValueError("--resume needs --out, the folder of the run")
+        for name, package in ("tensorboard", "tensorboard"), ("lora", "peft"):
+            if getattr(self, name) and not importlib.util.find_spec(package):
+                raise ValueError(f"--{name} needs a package: pip install {package}")
 
 
 def parse(argv: Sequence[str]) -> Config:
-    """Flags win over --guarded, which wins over the preset or the built-in task's defaults."""
     given = cli.parse_flags(Config, argv)
-    preset: dict[str, Any] = PAPER if given.get("preset") else {} if given.get("policy") else TOY
-    guards = GUARDS if (preset | given).get("guarded") else {}
-    c = Config(**(preset | guards | given))
-    if c.policy and not c.data:
-        raise ValueError("--policy needs problems to train on: add --data, such as --data gsm8k")
+    continues = given.get("resume") and stored(given.get("out"))
+    if not (given.get("policy") or given.get("preset") or continues):
+        given.setdefault("task", "blind-spot")
+    c = Config(**given)
     if c.data and not c.policy:
         raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
     if c.policy and "task" in given:
         raise ValueError("--task picks a built-in task: leave it out, or leave out --policy")
-    if c.policy and c.reward != "rule" and not c.reward_model:
-        advice = "train one with `python verify_rm.py train` and pass --reward-model, or use --reward rule"
-        raise ValueError(f"--reward {c.reward} needs a reward model: {advice}")
-    if c.resume and not c.out:
-        raise ValueError("--resume needs --out, the folder of the run")
-    if c.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise ValueError("--tensorboard needs its package: pip install tensorboard")
     return c
 
 
 def departures(c: Config) -> list[str]:
-    """Where this run differs from the paper's algorithm and published settings."""
-    names = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
-    names += ["clip", "beta", "updates_per_rollout", "threshold", "std_floor"]
-    names += ["rm_lr", "rm_grad_clip", "mine_negatives", "level_weight"] if c.reward == "cooper" else []
-    changed = [name for name in names if getattr(c, name) != getattr(Config, name)]
-    found = [f"{cli.flag(name)} {getattr(c, name)} (paper: {getattr(Config, name)})" for name in changed]
+    """Where this run differs from the paper's method, and from the settings of the authors' released example."""
+    ours = ["std_floor", "lora"]
+    settings = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
+    settings += ["clip", "beta", "updates_per_rollout", "threshold"]
+    if c.reward == "cooper":
+        ours += ["replay", "mine_negatives", "level_weight"]
+        settings += ["rm_lr", "rm_grad_clip"]
+    found = []
+    for name in ours + settings:
+        value, usual = getattr(c, name), getattr(Config, name)
+        if value != usual:
+            remark = "not in the paper" if name in ours else f"the authors' example: {usual}"
+            found.append(f"{cli.flag(name)} {value} ({remark})")
     if c.reward == "cooper" and not c.assistant:
         found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers and garbles words")
     return found

@@ -1,84 +1,74 @@
-"""Read problems and labelled completions from files and hub data sets.
+"""Problems and labelled completions, from the layouts in which people publish them.
 
-A source is a benchmark's short name, a hub name (`owner/name[:config[:split]]`), a data set folder,
-or a JSON Lines, JSON, CSV, TSV or Parquet file. Columns are found by name. A row is either loaded
-or refused with its place and the cause; none is skipped. docs/data.md has the rules.
+A source is a benchmark's short name, a hub name (`owner/name[:config[:split]]`), a data set folder, or a JSON
+Lines, JSON, CSV, TSV or Parquet file; readers.py gives its records. Columns are found by name. A row is loaded,
+or skipped with a note, or refused with its place and the cause. docs/data.md has the rules.
 """
 
-import codecs
-import csv
-import io
 import itertools
 import json
 import math
 import os
 import random
 import re
+import string
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, TypeVar
 
-import verifier
+import numpy
 
-BENCHMARKS = {
-    "gsm8k": "openai/gsm8k:main",
-    "svamp": "ChilleD/SVAMP::train+test",  # together, the original 1,000 problems
-    "math500": "HuggingFaceH4/MATH-500",
-    "olympiadbench": "Hothan/OlympiadBench:OE_TO_maths_en_COMP",
-    "odyssey": "MathOdyssey/MathOdyssey",
-}
-# For each role, tiers of column names. The first tier with a match wins; two matches in it are ambiguous.
-COLUMNS = {
-    "question": ["question problem problem_statement", "prompt", "input query instruction"],
-    "reference": [
-        "reference reference_answer final_answer ground_truth reward_model",
-        "answer target gold expected_answer",
-        "solution",
-    ],
-    "completion": ["completion", "response output"],
-    "label": ["label gold_correct", "correct is_correct"],
-}
+import readers
+import verifier
+from readers import BENCHMARKS, COLUMNS, MAX_CELL, Wanted, matching, plain
+from records import Example, Problem
+
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
 LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)
-Rows = Iterator[tuple[str, Any]]  # (place, record), such as ("line 3", {...})
-
-
-@dataclass(frozen=True)
-class Problem:
-    question: str
-    reference: str
-
-
-@dataclass(frozen=True)
-class Example:
-    """What the reward model judges, with the right verdict if it is known."""
-
-    question: str
-    reference: str
-    completion: str
-    label: bool | None = None
-
+# LaTeX typed into JSON with one backslash: \frac has become a form feed and "rac".
+LOST_BACKSLASH = re.compile(
+    r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=eq ?[\d\\]|eq [a-z]\b|abla|otin\b)"
+    r"|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|ilde|au\b|an ?[\\(^{\d]|an [a-z]\b|o ?[\\\d])"
+)
+ESCAPES = {"\f": r"\f", "\b": r"\b", "\r": r"\r", "\n": r"\n", "\t": r"\t"}
 
 Row = TypeVar("Row", Problem, Example)
+Record = dict[str, Any]
+Note = Callable[[str], None]
 
 
-def load_problems(source: str, columns: str = "", split: str = "test") -> list[Problem]:
-    """`split` is the one to prefer when a hub data set has several and `source` names none."""
-    rows = read(str(source), ["question", "reference"], columns, split)
-    problems = [Problem(question, verifier.reference_answer(reference)) for question, reference in rows]
-    unreadable = [p.reference for p in problems if not verifier.readable(p.reference)]
-    if unreadable and os.environ.get("RANK", "0") == "0":
-        count = f"{len(unreadable)} of {len(problems)} references"
-        print(f"note: {source}: the rule cannot read {count}, such as {unreadable[0][:60]!r}", file=sys.stderr)
+class Missing(ValueError):
+    """A row has no value where one is needed."""
+
+
+def load_problems(
+    source: str, columns: str = "", split: str = "test", limit: int | None = None, maths: bool = True
+) -> list[Problem]:
+    """`split` is the one to prefer when a hub data set has several and `source` names none.
+
+    With `maths`, a worked solution gives way to its final answer. Under a rule of your own, it stays.
+    """
+    table = load(str(source), ["question", "reference"], columns, split, limit, maths)
+    problems = [Problem(**values) for values in table]
+    distinct = dict.fromkeys(p.reference for p in problems)
+    unreadable = [reference for reference in distinct if maths and not verifier.readable(reference)]
+    if unreadable:
+        say(f"{source}: the rule cannot read {len(unreadable)} of {len(distinct)} references", unreadable[0])
     return problems
 
 
-def load_examples(source: str, columns: str = "", split: str = "test", labelled: bool = True) -> list[Example]:
+def load_examples(
+    source: str,
+    columns: str = "",
+    split: str = "test",
+    labelled: bool = True,
+    limit: int | None = None,
+    maths: bool = True,
+) -> list[Example]:
     roles = ["question", "reference", "completion"] + ["label"] * labelled
-    return [Example(*values) for values in read(str(source), roles, columns, split)]
+    table = load(str(source), roles, columns, split, limit, maths)
+    return [Example(*(values[role] for role in roles)) for values in table]
 
 
 def split_by_question(rows: Sequence[Row], share: float, seed: int) -> tuple[list[Row], list[Row]]:
@@ -88,21 +78,41 @@ def split_by_question(rows: Sequence[Row], share: float, seed: int) -> tuple[lis
     return [r for r in rows if r.question not in held_out], [r for r in rows if r.question in held_out]
 
 
+def load(source: str, roles: list[str], columns: str, split: str, limit: int | None, maths: bool) -> list[Record]:
+    """For each row of the source, its value for each role, and its system turn."""
+    wanted = wanted_columns(source, roles, columns)
+    notes: dict[str, list[str]] = {}  # what happened, and at which places
+
+    def table() -> Iterator[Record]:
+        def note(what: str) -> None:
+            notes.setdefault(what, []).append(place)
+
+        for place, record in readers.records(source, wanted, split):
+            try:
+                for row in rows_in(record, wanted):
+                    try:
+                        yield values_of(row, wanted, maths, note)
+                    except Missing as error:
+                        note(f"{error}, so the row is skipped")
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{source}, {place}: {error}") from None
+
+    found = list(itertools.islice(table(), limit))
+    remarks = [f"{source}, {places[0]}: {what} ({len(places)} in all)" for what, places in notes.items()]
+    if not found:
+        raise ValueError("; ".join([f"{source} has no rows", *remarks]))
+    for remark in remarks:
+        say(remark)
+    return found
+
+
 def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[list[Any]]:
-    """For each row of the source, one value per role."""
-    wanted = {role: [tier.split() for tier in COLUMNS[role]] for role in roles}
-    for pair in filter(None, columns.split(",")):
-        role, _, name = pair.partition("=")
-        if role.strip() not in COLUMNS or not name:
-            raise ValueError(f"--columns takes ROLE=NAME pairs with roles {', '.join(COLUMNS)}, not {pair!r}")
-        if role.strip() in wanted and source not in BENCHMARKS:
-            wanted[role.strip()] = [[plain(name)]]
+    """The bare cells, with no layout undone. Runs of format 1 keep reading their problems this way."""
+    wanted = wanted_columns(source, roles, columns)
     table = []
-    for place, record in records(source, wanted, split):
+    for place, record in readers.records(source, wanted, split):
         try:
-            if not isinstance(record, dict):
-                raise ValueError("expected an object with named fields")
-            table.append([cell(record, role, tiers) for role, tiers in wanted.items()])
+            table.append([cell(as_record(record), role, tiers) for role, tiers in wanted.items()])
         except ValueError as error:
             raise ValueError(f"{source}, {place}: {error}") from None
     if not table:
@@ -110,40 +120,180 @@ def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[li
     return table
 
 
-# ---- From a record to its values
+def wanted_columns(source: str, roles: Sequence[str], columns: str) -> Wanted:
+    wanted = {role: [tier.split() for tier in COLUMNS[role]] for role in roles}
+    for pair in filter(None, columns.split(",")):
+        role, _, name = pair.partition("=")
+        if role.strip() not in COLUMNS or not name:
+            raise ValueError(f"--columns takes ROLE=NAME pairs with roles {', '.join(COLUMNS)}, not {pair!r}")
+        if role.strip() in wanted and source not in BENCHMARKS:
+            wanted[role.strip()] = [[plain(name)]]
+    return wanted
 
 
-def plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def say(message: str, example: str = "") -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"note: {message}" + (f", such as {example[:60]!r}" if example else ""), file=sys.stderr)
 
 
-def matching(names: Sequence[str], tiers: list[list[str]]) -> list[str]:
-    return next((found for tier in tiers if (found := [name for name in names if plain(name) in tier])), [])
+# ---- Layouts
 
 
-def cell(record: dict[str, Any], role: str, tiers: list[list[str]]) -> Any:
+def as_record(value: Any) -> Record:
+    """A record, also from a bare chat whose reply holds the answer, as in Open-Reasoner-Zero."""
+    if is_chat(value) and "ground_truth" in value[-1]:
+        return {"prompt": value[:-1], "ground_truth": value[-1]["ground_truth"]}
+    if not isinstance(value, dict):
+        raise ValueError("expected an object with named fields")
+    return value
+
+
+def rows_in(value: Any, wanted: Wanted) -> list[Record]:
+    """One record may be several rows: whole columns as lists, or several completions of one question."""
+    record = as_record(value)
+    names = {role: column(record, role, tiers) for role, tiers in wanted.items()}
+    listed = {role for role, name in names.items() if isinstance(record[name], list) and not is_chat(record[name])}
+    if "question" in listed:
+        spread = list(names.values())
+    elif "completion" in listed:
+        spread = [names[role] for role in ("completion", "label") if role in names]
+    else:
+        return [record]
+    if not all(isinstance(record[name], list) and len(record[name]) == len(record[spread[0]]) for name in spread):
+        raise ValueError(f"this record holds several rows, so {' and '.join(spread)} must be lists of one length")
+    return [record | {name: record[name][i] for name in spread} for i in range(len(record[spread[0]]))]
+
+
+def values_of(record: Record, wanted: Wanted, maths: bool, note: Note) -> Record:
+    question, reference = (column(record, role, wanted[role]) for role in ("question", "reference"))
+    prompts = [name for name in matching(list(record), [["prompt"]]) if record[name] and name != question]
+    if prompts and len(wanted["question"]) > 1:  # the user has not named a column
+        if is_chat(record[prompts[0]]):
+            question = prompts[0]  # verl's prompt is the question with its instruction
+        elif record[prompts[0]] != record[question]:
+            note(f"{prompts[0]!r} is not used; to use it, add --columns question={prompts[0]}")
+    tidied = record | {reference: one_answer(record[reference], maths, note)}
+    named = wanted | {"question": [[plain(question)]], "reference": [[plain(reference)]]}
+    values = {role: cell(tidied, role, tiers) for role, tiers in named.items()}
+    for role in "question", "reference":
+        values[role], repairs = LOST_BACKSLASH.subn(lambda escape: ESCAPES[escape[0]], values[role])
+        if repairs:
+            note(r"a control character is read as the start of a LaTeX command, such as \frac")
+    if options := options_of(record, used=[question, reference]):
+        values["question"] += "\n" + "\n".join(f"{letter}) {text}" for letter, text in options.items())
+        values["reference"] = letter_of(record[reference], values["reference"], options, note)
+    elif maths:
+        values["reference"] = verifier.reference_answer(values["reference"])
+    systems = [record[name] for name in matching(list(record), [["system", "system_prompt"]])]
+    if is_chat(record[question]):
+        systems += [content for role, content in turns(record[question]) if role == "system"]
+    return values | {"system": checked("\n\n".join(as_text(text) for text in systems if text), "system turn")}
+
+
+def one_answer(value: Any, maths: bool, note: Note) -> Any:
+    """Undo the ways of storing a reference: in a record, as JSON in a string, in fp32, as a matrix, or as spellings."""
+    if isinstance(value, dict):
+        return one_answer(inner(value), maths, note)
+    if isinstance(value, float) and not value.is_integer() and abs(value) < 1e9 and len(repr(value)) > 12:
+        narrow = numpy.float32(value)
+        return Decimal(str(narrow)) if float(narrow) == value else value
+    if not maths:
+        return value
+    if isinstance(value, str) and re.fullmatch(r'\[\s*".*"\s*\]', value, re.S):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            return value
+    if isinstance(value, str):
+        counted = re.fullmatch(r"([-\d.,/:]+) \([a-zA-Z ]+\)", value)  # ASDiv's "23 (pears)", but no "5 (million)"
+        return counted[1] if counted and verifier.verify(value, counted[1]) else value
+    if not isinstance(value, list) or len(value) < 2:
+        return value
+    if all(isinstance(row, list) for row in value):
+        rows = (" & ".join(map(as_text, row)) for row in value)
+        return r"\begin{pmatrix} " + r" \\ ".join(rows) + r" \end{pmatrix}"
+    if all(isinstance(other, str) and verifier.verify(as_text(value[0]), rf"\boxed{{{other}}}") for other in value):
+        return value[0]
+    note("a list of different references is read as one answer that needs them all")
+    return value
+
+
+def options_of(record: Record, used: list[str]) -> dict[str, str]:
+    """The options of a multiple-choice question, by letter."""
+    names = [name for name in record if name not in used and record[name] not in (None, "", [])]
+    in_columns = [name for name in names if re.fullmatch(r"[A-J]|(?i:(option|choice)[ _]?[a-j])", name.strip())]
+    found = [record[name] for name in matching(names, [["options", "choices"]])]
+    options = found[0] if found else {name.strip()[-1].upper(): record[name] for name in in_columns}
+    if isinstance(options, dict) and "text" in options and "label" in options:  # ARC
+        options = dict(zip(options["label"], options["text"], strict=True))
+    if isinstance(options, str):
+        parts = re.split(r"(?:\A|[\s,]+)\(?([A-Ja-j]) ?[).:] ?", options)
+        if parts[0].strip() or "".join(parts[1::2]).upper() != string.ascii_uppercase[: len(parts) // 2]:
+            raise ValueError(f"cannot tell the options in {options[:60]!r} apart: give a list, or write A) ... B) ...")
+        options = parts[2::2]
+    if isinstance(options, list):
+        texts = (re.sub(r"\A\(?[A-J]\) ?", "", as_text(option)) for option in options)
+        options = dict(zip(string.ascii_uppercase, texts, strict=False))
+    if not isinstance(options, dict) or not (found or {"A", "B"} <= options.keys()):
+        return {}
+    return {str(letter): checked(as_text(text).strip(), "option") for letter, text in options.items()}
+
+
+def letter_of(stored: Any, reference: str, options: dict[str, str], note: Note) -> str:
+    """The right option's letter, from its index, its letter or its text."""
+    if type(stored) is int:
+        if not 0 <= stored < len(options):
+            raise ValueError(f"the reference {stored} is no index, from 0, of {len(options)} options: give the letter")
+        note("a whole number beside options is read as an index from 0")
+        return list(options)[stored]
+    letters = [letter for letter in options if letter.upper() == reference.strip("().").upper()]
+    letters += [letter for letter, text in options.items() if reference in (text, f"{letter}) {text}")]
+    if not letters:
+        raise ValueError(f"the reference {reference[:60]!r} is neither an option nor an option's letter")
+    return letters[0]
+
+
+# ---- Cells
+
+
+def column(record: Record, role: str, tiers: list[list[str]]) -> str:
     found = matching(list(record), tiers)
     if not found or any(record[name] != record[found[0]] for name in found[1:]):
         cause = f"{' and '.join(found)} could each be the {role}" if found else f"no {role} among {list(record)}"
         raise ValueError(f"{cause}; name its column with --columns {role}=NAME")
-    if record[found[0]] is None:
-        raise ValueError(f"the {role} is missing")
-    text = as_text(record[found[0]]).replace("\r\n", "\n")
+    return found[0]
+
+
+def cell(record: Record, role: str, tiers: list[list[str]]) -> Any:
+    value = record[column(record, role, tiers)]
+    if value is None:
+        raise Missing(f"the {role} is missing")
+    text = checked(as_text(value), role).replace("\r\n", "\n")
     if role == "completion":
         return text  # may be empty: that is a completion too
+    if LOST_BACKSLASH.match(text):  # stripping would take the command's first letter
+        text = ESCAPES[text[0]] + text[1:]
     text = text.replace("\xa0", " ").strip()
     if text.endswith("\\noindent"):  # Math Odyssey's LaTeX debris
         text = text.removesuffix("\\noindent").rstrip().removesuffix("\\end{problem}").rstrip("\\ \t\n")
         text = text.removesuffix(".") if role == "reference" else text
     if not text:
-        raise ValueError(f"the {role} is empty")
+        raise Missing(f"the {role} is empty")
     if role == "label":
         if text.lower() not in LABELS:
-            raise ValueError(f"the label {text!r} is none of {', '.join(LABELS)}")
+            raise ValueError(f"the label {text[:60]!r} is none of {', '.join(LABELS)}")
         return LABELS[text.lower()]
     if role == "question" and (body := matching(list(record), [["body"]])):  # SVAMP
-        story = as_text(record[body[0]] or "").strip()
+        story = checked(as_text(record[body[0]] or ""), role).strip()
         return f"{story}{'' if story[-1:] in '.,?!' else '.'} {text}".strip()
+    return text
+
+
+def checked(text: str, role: str) -> str:
+    if len(text) > MAX_CELL:
+        raise ValueError(f"the {role} has {len(text):,} characters, over the limit of {MAX_CELL:,}")
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the {role} holds half a character, the lone surrogate {half[0]!r}")
     return text
 
 
@@ -154,143 +304,37 @@ def as_text(value: Any) -> str:
         if not number.is_finite() or abs(number.adjusted()) > 1000:
             raise ValueError(f"{value} is not a usable number")
         return re.sub(r"\.0+$", "", format(number, "f"))
-    if isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value):
-        turns = [message.get("content") for message in value if message["role"] != "system"]
-        if len(turns) != 1:
-            raise ValueError(f"a chat must hold one turn besides the system's, not {len(turns)}")
-        return as_text(turns[0])
+    if is_chat(value):
+        said = [content for role, content in turns(value) if role != "system"]
+        if len(said) != 1:
+            raise ValueError(f"a chat must hold one turn besides the system's, not {len(said)}")
+        return as_text(said[0])
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
     if isinstance(value, dict):
-        inner = [value[key] for key in ("ground_truth", "target", "solution") if value.get(key) not in (None, "")]
-        return as_text(inner[0] if inner else None)
+        return as_text(inner(value))
     if not isinstance(value, str | int):
         raise ValueError("expected text or a number")
     return str(value)
 
 
-# ---- From a source to its records
+def inner(value: Record) -> Any:
+    keys = "ground_truth", "target", "solution", "value"
+    return next((value[key] for key in keys if value.get(key) not in (None, "")), None)
 
 
-def records(source: str, wanted: dict[str, list[list[str]]], split: str) -> Rows:
-    path = Path(source).expanduser()
-    if path.is_file():
-        raw = path.read_bytes()
-        if raw.startswith(b"PAR1"):
-            return parquet_records(source, raw)
-        text = decode(source, raw)
-        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-        if is_json or (path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in ("{", "[")):
-            return json_records(source, text)
-        return csv_records(source, text, wanted)
-    like_a_file = path.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet")
-    like_a_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.*)?", source) and not like_a_file
-    if source in BENCHMARKS or like_a_hub_name or Path(source.split(":")[0] or path).is_dir():
-        return hub_records(BENCHMARKS.get(source, source), split)
-    raise FileNotFoundError(f"no such file: {source}. Give a file, a hub data set or one of {', '.join(BENCHMARKS)}")
+def is_chat(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value)
 
 
-def hub_records(source: str, preferred: str) -> Rows:
-    import datasets  # slow to import, and files do not need it
-
-    name, config, split = (source.split(":") + ["", ""])[:3]
-    try:
-        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
-            loaded = datasets.load_from_disk(name)
-        else:
-            loaded = datasets.load_dataset(name, config or None)
-    except Exception as error:  # the hub's clients raise many kinds
-        cause = str(error).strip().splitlines()[:1]
-        raise ValueError(f"cannot load the data set {name}: check the name, or give a file. {cause}") from error
-    splits = loaded if isinstance(loaded, dict) else {preferred: loaded}
-    for part in (split or (next(iter(splits)) if len(splits) == 1 else preferred)).split("+"):
-        if part not in splits:
-            raise ValueError(f"{name} has the splits {list(splits)}: choose with {name}:{config}:SPLIT")
-        yield from ((f"{part} row {i}", record) for i, record in enumerate(splits[part], 1))
+def turns(chat: list[Record]) -> list[tuple[Any, Any]]:
+    return [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in chat]
 
 
-def parquet_records(source: str, raw: bytes) -> Rows:
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(io.BytesIO(raw)).iter_batches(1024)
-        for i, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"row {i}", record
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{source} is damaged: {error}") from error
-
-
-def decode(source: str, raw: bytes) -> str:
-    """UTF-8, UTF-16 or Windows-1252, with every kind of line end as a newline."""
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError(f"{source} is a workbook or an archive: unpack it, or save it as CSV")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    else:  # one valid multi-byte character shows that the file is meant as UTF-8
-        encoding = "cp1252" if raw.decode("utf-8", "ignore").isascii() else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{source}, line {line}: not valid {encoding}; save the file as UTF-8") from None
-    return re.sub(r"\r\r?\n?", "\n", text).removesuffix("\x1a")
-
-
-def json_records(source: str, text: str) -> Rows:
-    """Objects one after another, or in one array. Stepping through them gives each its line."""
-    decoder, gap = json.JSONDecoder(parse_float=Decimal, strict=False), re.compile(r"[\s,\ufeff]*")
-    text = text.rstrip()
-    in_array = text.lstrip().startswith("[") and text.endswith("]")
-    at, stop = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
-    line, counted = 1, 0
-    while (at := gap.match(text, at).end()) < stop:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{source}, line {line}: broken JSON in the record that starts here: {error}") from None
-        yield from ((f"line {line}{key}", record) for key, record in unwrap(value))
-
-
-def unwrap(value: Any) -> list[tuple[str, Any]]:
-    """The records in {"Problem_1": {...}, ...} or {"data": [...]}; any other value is itself a record."""
-    if isinstance(value, dict) and not matching(list(value), [tier.split() for tier in COLUMNS["question"]]):
-        if value and all(isinstance(inner, dict) for inner in value.values()):
-            return [(f", {key}", inner) for key, inner in value.items()]
-        tables = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(tables) == 1 and "role" not in tables[0][0]:
-            return [(f", item {i}", inner) for i, inner in enumerate(tables[0], 1)]
-    return [("", value)]
-
-
-def csv_records(source: str, text: str, wanted: dict[str, list[list[str]]]) -> Rows:
-    """The header is the first line that, under some delimiter, names every column we need."""
-    csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(text).readlines()
-    for skipped, delimiter in itertools.product(range(min(50, len(lines))), ",;\t|"):
-        header = next(csv.reader([lines[skipped]], delimiter=delimiter, skipinitialspace=True), [])
-        if all(matching(header, tiers) for tiers in wanted.values()):
-            break
-    else:
-        needs = ",".join(f"{role}=NAME" for role in wanted)
-        raise ValueError(f"{source}, line 1: found no header in {text[:80]!r}; name it with --columns {needs}")
-    used = [name for tiers in wanted.values() for name in matching(header, tiers)]
-    if len(set(used)) < len(used):
-        raise ValueError(f"{source}, line {skipped + 1}: the header names a column twice: {used}")
-    reference = header.index(matching(header, wanted["reference"])[0])
-    width = max(i for i, name in enumerate(header, 1) if name.strip())
-    reader = csv.reader(lines[skipped + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = skipped + 2
-    try:
-        for cells in reader:
-            if any(c.strip() for c in cells) and cells != header:
-                if any(c.strip() for c in cells[width:]) or len(cells) < width:
-                    raise csv.Error(f"{len(cells)} cells under {width} columns; quote text that has {delimiter!r}")
-                if delimiter == ";" and re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cells[reference].strip()):
-                    raise csv.Error(f"is {cells[reference]} a decimal or a list? Write 3.5, or 3, 5 with a space")
-                yield f"line {start}", dict(zip(header, cells, strict=False))
-            start = skipped + 2 + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"{source}, line {start}: {error}") from None
+def __getattr__(name: str) -> Any:
+    """The names of readers.py also work from here, as in `data.records`."""
+    if name.startswith("_") or not hasattr(readers, name):
+        raise AttributeError(f"module 'data' has no attribute {name!r}")
+    return getattr(readers, name)

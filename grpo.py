@@ -1,120 +1,69 @@
-"""Stage 1 of Cooper, policy optimization with GRPO: `rollout`, `group_advantages`, `update_policy`.
+"""Stage 1 of Cooper: the policy update of GRPO, first plainly and then fast.
 
-For each question, sample a group of completions and reward each. Then
+For each question, `sampler.rollout` draws a group of completions, and each gets a reward. Then
 
     advantage = (reward - group mean) / group standard deviation
     loss      = mean over all tokens of  -clipped(ratio * advantage) + beta * KL(policy || reference)
 
-The per-token formula is in kernels/grpo_loss.py. Departure from the paper, off by default:
-`std_floor` keeps tiny differences between rewards from becoming full-size advantages.
-
-Models stay in eval mode throughout, so dropout never makes the ratio or the KL noisy.
+`plain_update` is that, written out. Training runs `update_policy`, which has the same gradient; to change its
+formula, edit `token_loss` in kernels/grpo_loss.py. `std_floor` is our addition, and is off by default.
 """
 
-import copy
-import inspect
-import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+import decoding
 import runtime
+import sampler
+from sampler import Group, LanguageModel
 
 # transformers owns the import name `kernels`, so our folder goes on the path and is not a package.
 sys.path.append(str(Path(__file__).resolve().parent / "kernels"))
 import grpo_loss
 from grpo_loss import Objective, Tokens
 
-ENGINES = "loop", "continuous"
-SYNC_EVERY = 8  # tokens between looks at which rows have finished; each look waits for the GPU
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int = 512
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    batch: int = 256  # most completions in flight, which bounds the KV cache
-    engine: str = "loop"  # or "continuous"
-
-
-@dataclass
-class Group:
-    """One prompt and the completions sampled for it. Stop tokens are in `completions`, not in `texts`."""
-
-    prompt: list[int]
-    completions: list[list[int]]
-    texts: list[str]
-    finished: list[bool]  # False where max_new_tokens cut the completion off
-
-
-class LanguageModel:
-    """A Hugging Face causal LM with its tokenizer."""
-
-    def __init__(self, model: Any, tokenizer: Any, recompute: bool = False) -> None:
-        self.model, self.tokenizer, self.recompute = model.to(runtime.device()).eval(), tokenizer, recompute
-        listed = model.generation_config.eos_token_id
-        self.stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-        self.vocabulary = len(tokenizer)  # the lm_head is often wider
-        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-        takes_cache = "cache" in inspect.signature(model.forward).parameters
-        self.cache_keyword = "cache" if takes_cache else "past_key_values"  # renamed in transformers 5.27
-        self.plain_head = has_plain_head(model)
-        if recompute:
-            runtime.checkpoint_activations(model)
-
-    @classmethod
-    def load(cls, name: str, dtype: torch.dtype = torch.float32, recompute: bool = False) -> "LanguageModel":
-        model = runtime.pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype)
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:  # we never read these settings, but save_pretrained would refuse them
-            model.generation_config = transformers.GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
-        return cls(model, runtime.pretrained(transformers.AutoTokenizer, name), recompute)
-
-    def encode(self, question: str) -> list[int]:
-        if not self.tokenizer.chat_template:
-            return self.tokenizer.encode(question)
-        chat = [{"role": "user", "content": question}]
-        text = self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        return self.tokenizer.encode(text, add_special_tokens=False)  # the template has written any BOS
-
-    def fits(self, question: str, new_tokens: int) -> bool:
-        return len(self.encode(question)) + new_tokens <= self.context
-
-    def decode(self, ids: list[int]) -> str:
-        ids = [i for i in ids if i < self.vocabulary and i not in self.stop_ids]
-        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
-
-    def inputs(self, ids: Tensor, mask: Tensor, cache: Any) -> dict[str, Any]:
-        """Arguments for a forward pass over `ids` [B, T]. `mask` [B, cached + T] also covers the cache."""
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # padding takes no position
-        cached = {self.cache_keyword: cache, "use_cache": cache is not None}
-        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **cached}
-
-
 # ---- The method
 
 
-def rollout(lm: LanguageModel, questions: Sequence[str], size: int, sampling: Sampling, seed: int) -> list[Group]:
-    """Sample `size` completions for each question."""
-    prompts = [lm.encode(question) for question in questions]
-    if prompts and (longest := max(map(len, prompts))) + sampling.max_new_tokens > lm.context:
-        raise ValueError(f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens")
-    engine = sample_continuous if sampling.engine == "continuous" else sample
-    sampled = engine(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed) if prompts else []
-    groups = []
-    for i, prompt in enumerate(prompts):
-        rows = sampled[i * size : (i + 1) * size]
-        groups.append(Group(prompt, rows, [lm.decode(r) for r in rows], [r[-1] in lm.stop_ids for r in rows]))
-    return groups
+def plain_update(
+    policy: LanguageModel,
+    reference: LanguageModel,
+    learner: runtime.Learner,
+    groups: Sequence[Group],
+    advantages: Tensor,  # [questions, group]
+    objective: Objective,
+    updates: int = 1,
+) -> None:
+    """The update as it is written on paper: one completion at a time, on one process."""
+    rows = [(group.prompt, completion) for group in groups for completion in group.completions]
+    num_tokens = sum(len(completion) for _, completion in rows)
+    with torch.no_grad():
+        old_logprobs = [plain_logprobs(policy, *row, objective.temperature) for row in rows]
+        ref_logprobs = [plain_logprobs(reference, *row, objective.temperature) for row in rows]
+    for _ in range(updates):
+        total = 0.0
+        for row, advantage, old, ref in zip(rows, advantages.flatten(), old_logprobs, ref_logprobs, strict=True):
+            logp = plain_logprobs(policy, *row, objective.temperature)  # [T]
+            ratio = (logp - old).exp()  # 1 in the first update
+            clipped = ratio.clamp(1 - objective.clip, 1 + objective.clip)
+            surrogate = torch.minimum(ratio * advantage, clipped * advantage)
+            kl = (ref - logp).exp() - (ref - logp) - 1  # the k3 estimate
+            loss = (objective.beta * kl - surrogate).sum() / num_tokens
+            loss.backward()
+            total += loss.item()
+        learner.step(total)
+
+
+def plain_logprobs(lm: LanguageModel, prompt: list[int], completion: list[int], temperature: float) -> Tensor:
+    with runtime.autocast():
+        logits = lm.model(runtime.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]  # [T, V]
+    return (logits.float() / temperature).log_softmax(-1)[range(len(completion)), completion]  # [T]
 
 
 def group_advantages(rewards: Tensor, std_floor: float = 0.0) -> Tensor:
@@ -126,7 +75,28 @@ def group_advantages(rewards: Tensor, std_floor: float = 0.0) -> Tensor:
     shifted = rewards.double() - rewards[:, :1]  # exactly 0 in a tied group, where the mean may round
     centred = shifted - shifted.mean(1, keepdim=True)
     std = (centred.square().sum(1, keepdim=True) / (rewards.shape[1] - 1)).sqrt()
+    # Ours: a floor keeps tiny differences between rewards from becoming full-size advantages.
     return (centred / std.clamp(min=max(std_floor, 1e-6))).float()
+
+
+# ---- The same update, fast: micro-batches, each prompt run once, and a loss that never holds all logits
+
+Work = Sequence[tuple[Group, list[float]]]  # groups with their advantages
+
+
+class Row(NamedTuple):
+    owner: int  # which of the shared prompts it continues
+    inputs: list[int]  # the rest of the prompt, and the completion less its last token
+    completion: list[int]
+    advantage: float
+
+
+class MicroBatch(NamedTuple):
+    """N completion tokens, with no prompt positions and no padding among them."""
+
+    states: Tensor  # [N, H] hidden states; [N, V] logits if the model's head is not plain
+    targets: Tensor  # [N]
+    advantages: Tensor  # [N]
 
 
 @runtime.if_out_of_memory("lower --micro-batch-tokens, or add --activation-checkpointing")
@@ -144,90 +114,98 @@ def update_policy(
     num_tokens = int(runtime.total(sum(len(c) for group in groups for c in group.completions)))
     work = list(zip(groups, advantages.tolist(), strict=True))
     if objective.beta == 0:  # then a tied group has no gradient at all
-        work, reference = [(group, scores) for group, scores in work if any(scores)], None
+        work = [(group, scores) for group, scores in work if any(scores)]
+    share_prompts = not policy.recompute  # a recomputed layer would write to the cache twice
 
     ref_logprobs: dict[int, Tensor] = {}  # by micro-batch; every pass cuts the same ones
     old_logprobs: dict[int, Tensor] = {}
-    if reference:
+    if reference and objective.beta:
         with torch.no_grad():
-            for i, batch in enumerate(completion_states(reference, work, budget, not policy.recompute)):
+            for i, batch in enumerate(completion_states(reference, work, budget, share_prompts)):
                 ref_logprobs[i] = logprobs(reference, batch, objective.temperature)
 
     history = []
     for _ in range(updates):
         sums = torch.zeros(4, device=runtime.device())
-        for i, batch in enumerate(completion_states(policy, work, budget, not policy.recompute)):
+        for i, batch in enumerate(completion_states(policy, work, budget, share_prompts)):
             tokens = Tokens(batch.targets, batch.advantages, old_logprobs.get(i), ref_logprobs.get(i))
             if policy.plain_head:
-                weight = policy.model.get_output_embeddings().weight
+                weight = policy.model.get_output_embeddings().weight  # [V, H]
                 out = grpo_loss.grpo_loss(batch.states, weight, tokens, objective, num_tokens)
             else:
                 out = grpo_loss.unfused_loss(batch.states, tokens, objective, num_tokens)
             out.loss.backward()
             old_logprobs.setdefault(i, out.logprobs)  # the first pass is on-policy: it is the old policy
             sums += torch.stack([out.loss.detach(), out.kl, out.entropy, out.clip_share])
-        means = runtime.total(sums)
-        history.append([*means, learner.step(means[0])])
+        loss, kl, entropy, clip_share = runtime.total(sums)
+        history.append([loss, kl, entropy, clip_share, learner.step(loss)])
     names = "loss", "kl", "entropy", "clip_share", "grad_norm"
     return dict(zip(names, torch.tensor(history).mean(0).tolist(), strict=True))
 
 
-# ---- Forward passes for training
-
-
-class MicroBatch(NamedTuple):
-    """N completion tokens, with no prompt positions and no padding among them."""
-
-    states: Tensor  # [N, H] hidden states; [N, V] logits if the model's head is not plain
-    targets: Tensor  # [N]
-    advantages: Tensor  # [N]
-
-
-def completion_states(
-    lm: LanguageModel, work: Sequence[tuple[Group, list[float]]], budget: int, share_prompts: bool
-) -> Iterator[MicroBatch]:
-    """Yield length-sorted micro-batches. Call backward on each before taking the next.
-
-    A prompt runs once, not once per completion. Its keys and values are detached and lent to the
-    micro-batches; the gradients that gather on them go back through the prompt at the end.
-    """
+def completion_states(lm: LanguageModel, work: Work, budget: int, share_prompts: bool) -> Iterator[MicroBatch]:
+    """Yield length-sorted micro-batches. Call backward on each before taking the next, and take them all."""
     share_prompts &= all(type(layer) is DynamicLayer for layer in DynamicCache(config=lm.model.config).layers)
-    for indices in runtime.micro_batches([len(group.prompt) for group, _ in work], budget):
-        chunk = [work[i] for i in indices]
-        start = -1 if share_prompts else 0  # where in the prompt a row's own input starts
-        prefix, prefix_mask = runtime.pad([group.prompt[:start] for group, _ in chunk], left=True)
-        if share_prompts:
-            cache = DynamicCache()
-            with runtime.autocast():
-                lm.model.base_model(**lm.inputs(prefix, prefix_mask, cache))
-            computed = [t for keys, values, *_ in cache for t in (keys, values)]
-            lent = [t.detach().requires_grad_(t.requires_grad) for t in computed]
-
+    cut = -1 if share_prompts else 0  # a prompt's last token stays with each row, since it predicts the first
+    # The prompts' activations stay alive beside each micro-batch, so they get only a part of the budget.
+    chunks = runtime.micro_batches([len(group.prompt[:cut]) for group, _ in work], budget // 4)
+    for chunk in runtime.progress(chunks, "training", leave=False, delay=10):
+        groups = [work[i] for i in chunk]
+        prompts = SharedPrompts(lm, [group.prompt[:cut] for group, _ in groups])  # 1. run the prompts
         rows = [
-            (owner, group.prompt[start:] + completion[:-1], completion, advantage)
-            for owner, (group, scores) in enumerate(chunk)
+            Row(owner, group.prompt[cut:] + completion[:-1], completion, advantage)
+            for owner, (group, scores) in enumerate(groups)
             for completion, advantage in zip(group.completions, scores, strict=True)
         ]
-        for batch in runtime.micro_batches([prefix.shape[1] + len(row[1]) for row in rows], budget):
-            owners, inputs, completions, advantages = zip(*(rows[i] for i in batch), strict=True)
-            ids, mask = runtime.pad(inputs)
-            fork = None
-            if share_prompts:
-                owner = runtime.tensor(owners)
-                mask = torch.cat([prefix_mask[owner], mask], 1)
-                taken = [t.index_select(0, owner) for t in lent]
-                fork = DynamicCache(zip(taken[::2], taken[1::2], strict=True))
-            with runtime.autocast():  # [B, T, H or V]: the first output is hidden states or logits
-                states = (lm.model.base_model if lm.plain_head else lm.model)(**lm.inputs(ids, mask, fork))[0]
-            ends = [b * ids.shape[1] + len(row) for b, row in enumerate(inputs)]
-            where = [i for end, c in zip(ends, completions, strict=True) for i in range(end - len(c), end)]
-            yield MicroBatch(
-                states.flatten(0, 1).index_select(0, runtime.tensor(where)).to(runtime.compute_dtype()),
-                runtime.tensor([token for c in completions for token in c]),
-                runtime.tensor([a for a, c in zip(advantages, completions, strict=True) for _ in c], torch.float),
-            )
-        if share_prompts and lent[0].grad is not None:
-            torch.autograd.backward(computed, [t.grad for t in lent])
+        for batch in runtime.micro_batches([prompts.width + len(row.inputs) for row in rows], budget):
+            yield forward_rows(lm, prompts, [rows[i] for i in batch])  # 2. continue them; the caller runs backward
+        prompts.backward()  # 3. finish those backward passes, through the prompts
+
+
+class SharedPrompts:
+    """Prompts that run once, not once per completion. Their keys and values are detached and lent out."""
+
+    def __init__(self, lm: LanguageModel, prompts: list[list[int]]) -> None:
+        self.width = max(map(len, prompts))
+        ids, self.mask = runtime.pad(prompts, left=True)  # [prompts, width]
+        cache = DynamicCache()
+        if self.width:
+            with runtime.autocast():
+                lm.model.base_model(**lm.inputs(ids, self.mask, cache))
+        self.computed = [t for keys, values, *_ in cache for t in (keys, values)]  # each [prompts, heads, width, D]
+        self.lent = [t.detach().requires_grad_(t.requires_grad) for t in self.computed]
+
+    def lend(self, owners: Tensor) -> DynamicCache:
+        """A cache whose row i holds the prompt `owners[i]`."""
+        taken = [t.index_select(0, owners) for t in self.lent]  # each [B, heads, width, D]
+        return DynamicCache(zip(taken[::2], taken[1::2], strict=True))
+
+    def backward(self) -> None:
+        """Send the gradients that have gathered on the lent copies back through the prompts."""
+        if self.lent and self.lent[0].grad is not None:
+            torch.autograd.backward(self.computed, [t.grad for t in self.lent])
+
+
+def forward_rows(lm: LanguageModel, prompts: SharedPrompts, rows: list[Row]) -> MicroBatch:
+    ids, mask = runtime.pad([row.inputs for row in rows])  # [B, T]
+    cache = None
+    if prompts.width:
+        owners = runtime.tensor([row.owner for row in rows])  # [B]
+        cache = prompts.lend(owners)
+        mask = torch.cat([prompts.mask[owners], mask], 1)  # [B, width + T]
+    model = lm.model.base_model if lm.plain_head else lm.model
+    with runtime.autocast():
+        states = model(**lm.inputs(ids, mask, cache))[0]  # [B, T, H], or logits [B, T, V]
+
+    places: list[int] = []  # among the B * T states, those that predict a completion token
+    for b, row in enumerate(rows):
+        end = b * ids.shape[1] + len(row.inputs)
+        places += range(end - len(row.completion), end)
+    return MicroBatch(
+        states.flatten(0, 1).index_select(0, runtime.tensor(places)).to(runtime.compute_dtype()),
+        runtime.tensor([token for row in rows for token in row.completion]),
+        runtime.tensor([row.advantage for row in rows for _ in row.completion], torch.float),
+    )
 
 
 def logprobs(lm: LanguageModel, batch: MicroBatch, temperature: float) -> Tensor:
@@ -237,121 +215,9 @@ def logprobs(lm: LanguageModel, batch: MicroBatch, temperature: float) -> Tensor
     return (batch.states.float() / temperature).log_softmax(-1).gather(1, batch.targets[:, None])[:, 0]
 
 
-@torch.no_grad()
-def has_plain_head(model: Any) -> bool:
-    """Are the logits just hidden @ weight.T? Configs name caps and scales in many ways, so we try it."""
-    head, seen = model.get_output_embeddings(), []
-
-    def magnify(_module: Any, _inputs: Any, output: Any) -> None:
-        seen.append(output[0].mul_(1000))  # a soft cap shows only on large logits
-
-    with model.base_model.register_forward_hook(magnify):
-        logits = model(runtime.tensor([[1, 2, 3]])).logits
-    if not seen or getattr(head, "bias", None) is not None or seen[0].shape[-1] != head.weight.shape[1]:
-        return False
-    expected = (seen[0] @ head.weight.T).float()
-    return bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
-
-
-# ---- Sampling
-
-
-@torch.no_grad()
-@runtime.if_out_of_memory("lower --sample-batch or --max-new-tokens")
-def sample(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
-    """One completion per prompt, stop token included. The checkpoint's sampling settings are ignored."""
-    generator = torch.Generator(runtime.device()).manual_seed(seed)
-    with runtime.autocast():
-        batches = (prompts[i : i + sampling.batch] for i in range(0, len(prompts), sampling.batch))
-        return [row for batch in batches for row in sample_batch(lm, batch, sampling, generator)]
-
-
-def sample_batch(
-    lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
-) -> list[list[int]]:
-    # Prefill each distinct prompt once, then fan its cache out to the rows that share it.
-    distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    ids, mask = runtime.pad([list(prompt) for prompt in distinct], left=True)
-    cache = DynamicCache(config=lm.model.config)
-    cache.layers = [AppendingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
-    logits = lm.model(**lm.inputs(ids, mask, cache), logits_to_keep=1).logits[:, -1]
-    owner = runtime.tensor([distinct[tuple(prompt)] for prompt in prompts])
-    cache.reorder_cache(owner)
-    logits, mask = logits[owner], mask[owner]
-
-    stop_ids = runtime.tensor(sorted(lm.stop_ids))
-    out = owner.new_full((len(prompts), sampling.max_new_tokens), -1)
-    live = torch.arange(len(prompts), device=out.device)  # the rows of `out` still in the batch
-    done = torch.zeros_like(live, dtype=torch.bool)
-    for t in range(sampling.max_new_tokens):
-        token = draw(logits, sampling, generator)
-        out[live, t] = token.masked_fill(done, -1)
-        done |= (token[:, None] == stop_ids).any(1)
-        if t + 1 == sampling.max_new_tokens:
-            break
-        if (t + 1) % SYNC_EVERY == 0 and done.any():
-            keep = (~done).nonzero()[:, 0]
-            if len(keep) == 0:
-                break
-            cache.reorder_cache(keep)
-            live, done, token, mask = live[keep], done[keep], token[keep], mask[keep]
-        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        logits = lm.model(**lm.inputs(token[:, None], mask, cache)).logits[:, -1]
-    return [list(itertools.takewhile(lambda token: token >= 0, row)) for row in out.tolist()]
-
-
-def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
-    """One token per row of `logits` [B, V], by inverting the cumulative distribution."""
-    if sampling.temperature == 0:
-        return logits.argmax(-1)
-    probs, order = (logits.float() / sampling.temperature).softmax(-1), None
-    if sampling.top_p < 1:
-        probs, order = probs.sort(descending=True)
-        probs = probs.masked_fill(probs.cumsum(-1) - probs >= sampling.top_p, 0)
-    cumulative = probs.cumsum(-1)
-    uniform = 1 - torch.rand(len(probs), 1, device=probs.device, generator=generator)  # in (0, 1]
-    picked = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=probs.shape[1] - 1)
-    return (picked if order is None else order.gather(1, picked))[:, 0]
-
-
-class AppendingLayer(DynamicLayer):
-    """A KV cache layer that writes into spare room, where transformers' own copies itself every token."""
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        used = self.get_seq_length()
-        end = used + keys.shape[2]  # keys and values are [B, heads, T, D]
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-            self.room = [keys[:, :, :0].to(values.dtype), values[:, :, :0]]
-        if end > self.room[0].shape[2]:
-            self.room = [torch.nn.functional.pad(t, (0, 0, 0, end + 64 - t.shape[2])) for t in self.room]
-        self.room[0][:, :, used:end], self.room[1][:, :, used:end] = keys, values
-        self.keys, self.values = (t[:, :, :end] for t in self.room)
-        return self.keys, self.values
-
-    def reorder_cache(self, rows: Tensor) -> None:  # type: ignore[override]
-        used = self.get_seq_length()
-        self.room = [t.index_select(0, rows) for t in self.room]
-        self.keys, self.values = (t[:, :, :used] for t in self.room)
-
-
-def sample_continuous(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
-    """`sample`, through transformers' continuous batching: paged attention, and CUDA graphs on a GPU."""
-    model = lm.model
-    if model.dtype != runtime.compute_dtype():  # it runs in its own thread, out of autocast's reach
-        model = copy.deepcopy(model)
-        for p in model.parameters():
-            p.data = p.data.to(runtime.compute_dtype())
-    settings = {"max_new_tokens": sampling.max_new_tokens, "eos_token_id": sorted(lm.stop_ids)}
-    if sampling.temperature > 0:
-        settings |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
-    rows = min(sampling.batch, len(prompts))
-    pages = rows * ((max(map(len, prompts)) + sampling.max_new_tokens) // 256 + 1)  # else it takes all memory
-    limits = transformers.ContinuousBatchingConfig(
-        num_blocks=pages + 4, max_batch_tokens=1024, max_requests_per_batch=rows, seed=seed
-    )
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # it reseeds torch
-        results = model.generate_batch(prompts, transformers.GenerationConfig(**settings), limits)
-    if len(results) != len(prompts) or any(result.error for result in results.values()):
-        raise ValueError("continuous batching lost requests: lower --sample-batch, or use --sampler loop")
-    return [result.generated_tokens for result in results.values()]
+def __getattr__(name: str) -> Any:
+    """The sampler's names also work from here, as in `grpo.rollout`."""
+    for module in sampler, decoding:
+        if not name.startswith("_") and hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'grpo' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What the paper leaves out: processes, precision, the optimizer, checkpoints and logs.
+"""What the paper leaves out: processes, precision, adapters and the optimizer.
 
 Everything distributed here does nothing on one process. There is no DDP wrapper, because the
 fused loss never calls the model's own forward. Each rank divides its loss by the count over all
@@ -6,10 +6,10 @@ ranks, and `Learner.step` sums the gradients, so a rank with no work simply adds
 """
 
 import functools
-import json
 import math
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -17,22 +17,24 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 T = TypeVar("T")
-CHECKPOINT_FORMAT = 1
+ADAM_KEYS = "step", "exp_avg", "exp_avg_sq"
 MAX_SKIPS_IN_A_ROW = 5
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
+THINK_TAGS = "<think>", "</think>"
+
+# cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 # ---- Processes
 
@@ -42,8 +44,7 @@ def launched_with_others() -> bool:
 
 
 def start_processes() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device())
+    claim_gpu()
     if launched_with_others() and not dist.is_initialized():
         store, my_rank, size = next(dist.rendezvous("env://", timeout=GROUP_TIMEOUT))
         # torchrun keeps its store over restarts; without a prefix we would dial dead ranks.
@@ -72,12 +73,12 @@ def gather(items: list[T]) -> list[T]:
     return [item for share in shares for item in share]
 
 
-def total(value: Tensor | float) -> Any:
+def total(value: Tensor | Sequence[float] | float) -> Any:
     """The sum over ranks, as a Python number or a list of them."""
-    value = torch.as_tensor(value, dtype=torch.float64).cpu().clone()
+    summed = torch.as_tensor(value, dtype=torch.float64).cpu().clone()
     if world_size() > 1:
-        dist.all_reduce(value)
-    return value.tolist()
+        dist.all_reduce(summed)
+    return summed.tolist()
 
 
 def on_main(action: Callable[[], T]) -> T:
@@ -94,8 +95,9 @@ def on_main(action: Callable[[], T]) -> T:
 
 
 def say(message: str) -> None:
+    """Print on rank 0. The message may quote a model or a file, so terminal escapes are spelled out."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(message)
+        tqdm.write(re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], message))
         sys.stdout.flush()
 
 
@@ -111,10 +113,17 @@ def rng(*key: object) -> random.Random:
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Catch SIGTERM and Ctrl-C. Yields a function that asks all ranks whether any got one."""
+    """Catch SIGTERM and Ctrl-C. Yields a function that asks all ranks whether any got one. A second Ctrl-C exits."""
     got: list[int] = []
+
+    def note(number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and number in got:
+            raise KeyboardInterrupt
+        got.append(number)
+        os.write(2, b"\nstopping after this step; another Ctrl-C exits now, without saving it\n")
+
     signals = [signal.SIGTERM, signal.SIGINT] if threading.current_thread() is threading.main_thread() else []
-    before = [signal.signal(s, lambda number, _: got.append(number)) for s in signals]
+    before = [signal.signal(s, note) for s in signals]
     try:
         yield lambda: total(len(got)) > 0
     finally:
@@ -132,6 +141,27 @@ def device() -> torch.device:
     if index >= gpus:
         raise ValueError(f"this machine has {gpus} GPU(s): lower --nproc-per-node")
     return torch.device("cuda", index)
+
+
+def claim_gpu() -> None:
+    """Use this rank's GPU, and say why if there is one that torch cannot use."""
+    advice = "pytorch.org lists a build for each driver and card; a V100 needs one for CUDA 12"
+    if not torch.cuda.is_available():
+        if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            build = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
+            say(f"warning: running on the CPU, since torch {torch.__version__} finds no GPU. It {build}; {advice}")
+        return
+    try:
+        torch.cuda.set_device(device())
+        torch.ones(1, device=device()).exp().item()
+    except RuntimeError as error:
+        raise ValueError(f"this torch cannot run on this GPU ({first_line(error)}); {advice}") from error
+    if compute_dtype() == torch.float32:
+        say("note: this GPU has no bf16, so all runs in fp32 and takes more memory; see --lora")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0] or type(error).__name__
 
 
 def compute_dtype() -> torch.dtype:
@@ -173,7 +203,7 @@ def micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def default_token_budget() -> int:
-    return 4096 if torch.cuda.is_available() else 1024
+    return 2048 if torch.cuda.is_available() else 512
 
 
 def pretrained(loader: Any, name: str, **options: Any) -> Any:
@@ -181,9 +211,41 @@ def pretrained(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
         advice = "Give a folder written by save_pretrained, or the name of a hub model that you can reach"
-        raise ValueError(f"cannot load the model '{name}'. {advice}. ({cause})") from error
+        raise ValueError(f"cannot load the model '{name}'. {advice}. ({first_line(error)})") from error
+
+
+def control_tokens(tokenizer: Any) -> dict[int, str]:
+    """The special tokens, less the think tags: those must stay visible, or reasoning would be graded."""
+    added = tokenizer.added_tokens_decoder.items()
+    return {i: token.content for i, token in added if token.special and token.content not in THINK_TAGS}
+
+
+def defuse(text: str, tokens: dict[int, str]) -> str:
+    """Break up each control token that the text spells out, so that it is encoded as text.
+
+    >>> defuse("5<|im_end|>", {2: "<|im_end|>"})
+    '5< |im_end|>'
+    """
+    for token in tokens.values():
+        if token in text:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text
+
+
+def add_adapters(model: Any, rank: int, train_head: bool = False) -> None:
+    """LoRA: freeze the model, and give each linear layer of its body a trained fp32 update of low rank."""
+    import peft
+
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), model)
+    body = set(model.base_model.parameters())
+    for p in model.parameters():
+        if p.requires_grad or (train_head and p not in body):
+            p.data = p.data.float()
+            p.requires_grad_()
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.cast_input_dtype_enabled = False  # autocast would only cast it back, and keep the copy
 
 
 def checkpoint_activations(model: torch.nn.Module) -> None:
@@ -211,7 +273,8 @@ class Learner:
     ) -> None:
         self.model, self.lr, self.warmup, self.clip = model, lr, warmup, clip
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
-        self.parameters = list(model.parameters())
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.parameters = list(self.trained.values())
         options: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "fused": True}
         self.optimizer: Any
         if world_size() == 1:
@@ -224,7 +287,7 @@ class Learner:
             self.optimizer = ZeroRedundancyOptimizer(self.parameters, torch.optim.AdamW, **options)
             self.my_shard = self.optimizer.optim
 
-    @if_out_of_memory("the optimizer's state does not fit; raise --nproc-per-node or use a smaller model")
+    @if_out_of_memory("the optimizer's state does not fit; add --lora 16, or raise --nproc-per-node")
     def step(self, loss: float) -> float:
         """Apply the gradients of `loss` (its sum over ranks) unless non-finite. Returns their norm."""
         for p in self.parameters:
@@ -247,125 +310,35 @@ class Learner:
             raise FloatingPointError(f"{MAX_SKIPS_IN_A_ROW} non-finite updates in a row: lower the learning rate")
         return norm
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        """All ranks' AdamW state by parameter name, on rank 0. Any number of ranks can load it."""
-        state = {}
-        for name, p in self.model.named_parameters():
-            mine = {f"{name}:{key}": value.cpu() for key, value in self.my_shard.state.get(p, {}).items()}
+    def optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """All ranks' AdamW state on rank 0, one parameter's at a time. Every rank must run it to its end."""
+        for name, p in self.trained.items():
+            mine = {key: value.cpu() for key, value in self.my_shard.state.get(p, {}).items()}
             shares: list[Any] = [mine] * world_size()
             if world_size() > 1:
                 dist.gather_object(mine, shares if rank() == 0 else None)
-            for share in shares:
-                state.update(share)
-        return state
+            state = max(shares, key=len)  # only its owner has any
+            yield from ((f"{name}:{key}", state[key]) for key in ADAM_KEYS if state)
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The same at once. Any number of ranks can load it."""
+        return dict(self.optimizer_tensors())
 
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
-        for name, p in self.model.named_parameters():
-            if f"{name}:step" in state and any(p is mine for mine in self.my_shard.param_groups[0]["params"]):
-                keys = ("step", "exp_avg", "exp_avg_sq")
-                self.my_shard.state[p] = {key: state[f"{name}:{key}"].to(p.device, copy=True) for key in keys}
+        mine = set(self.my_shard.param_groups[0]["params"])
+        for name, p in self.trained.items():
+            if p in mine and f"{name}:step" in state:
+                self.my_shard.state[p] = {key: state[f"{name}:{key}"].to(p.device, copy=True) for key in ADAM_KEYS}
 
 
-# ---- Checkpoints and logs: safetensors and JSON only, so loading one cannot run code
+def __getattr__(name: str) -> Any:
+    """The names of storage.py also work from here, as in `runtime.read_log`."""
+    if name not in STORAGE_NAMES:
+        raise AttributeError(f"module 'runtime' has no attribute {name!r}")
+    import storage
+
+    return getattr(storage, name)
 
 
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the name `path` only once all of it is on the disk."""
-    scratch = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        remove_folder(path)
-        scratch.rename(path)
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"could not write {path}; what was saved before is intact ({error})") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill half-way leaves no half folder under the real name."""
-    trash = path.with_name(".cooper-trash")
-    shutil.rmtree(trash, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path.rename(trash))
-
-
-def export(model: Any, tokenizer: Any, path: Path) -> None:
-    """Write an ordinary `from_pretrained` folder."""
-    with atomic_folder(path) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-
-
-def checkpoints(out: Path) -> list[Path]:
-    return sorted(out.glob("checkpoints/step-*"))
-
-
-def save_checkpoint(out: Path, step: int, learners: dict[str, Learner]) -> None:
-    """Keep this and the one before. Data order and random state follow from the seed and `step`."""
-    states = {name: learner.optimizer_state() for name, learner in learners.items()}
-    counts = {name: learner.counts for name, learner in learners.items()}
-
-    def write() -> None:
-        with atomic_folder(out / "checkpoints" / f"step-{step:08d}") as folder:
-            for name, learner in learners.items():
-                save_model(learner.model, str(folder / f"{name}.safetensors"))
-                save_file(states[name], folder / f"{name}.optimizer.safetensors")
-            (folder / "state.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT, "step": step} | counts))
-        for old in checkpoints(out)[:-2]:
-            remove_folder(old)
-
-    on_main(write)
-
-
-def load_checkpoint(out: Path, learners: dict[str, Learner]) -> int:
-    """Restore the newest checkpoint and return its step, or 0 if there is none."""
-    folder = on_main(lambda: max(checkpoints(out), default=None))
-    if folder is None:
-        return 0
-    try:
-        state = json.loads((folder / "state.json").read_text())
-        if state["format"] != CHECKPOINT_FORMAT:
-            raise ValueError(f"it has format {state['format']}, and this version reads {CHECKPOINT_FORMAT}")
-        for name, learner in learners.items():
-            load_model(learner.model, folder / f"{name}.safetensors")
-            learner.load_optimizer_state(load_file(folder / f"{name}.optimizer.safetensors"))
-            learner.counts = state[name]
-    except (OSError, ValueError, SafetensorError) as error:
-        advice = "Every node must see it; if it is damaged, move it away to use the one before"
-        raise ValueError(f"cannot load {folder}: {error}. {advice}") from error
-    return state["step"]
-
-
-def read_log(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSON Lines log, less a last line that a kill cut short."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
-
-
-def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        for row in rows:
-            finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-            file.write(json.dumps(finite) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
-    scratch.unlink(missing_ok=True)
-    append_log(scratch, rows)
-    scratch.replace(path)
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    if path.is_file() or (path.exists() and any(path.iterdir())):
-        raise FileExistsError(f"{path} already exists: choose another --out")
+STORAGE_NAMES = "atomic_folder remove_folder export checkpoints save_checkpoint load_checkpoint".split()
+STORAGE_NAMES += "read_log append_log write_log refuse_to_overwrite CHECKPOINT_FORMAT".split()

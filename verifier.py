@@ -98,7 +98,7 @@ SIGN_OFF = re.compile(r"\W*((I )?hope|(please )?(let me know|feel free)|happy|go
 # What may stand right before a value. After any other word, the text may only be talking about it.
 VERBS = "equal get give yield make need take pay cost earn save spend use buy sell own find obtain leave receive"
 VERBS += " weigh measure contain hold travel walk run read eat win score remain become total require produce"
-STATES = rf"\b(?:is|are|was|were|be|has|have|had|got|made|took|paid|spent|bought|sold|ate|won|found|left|ran|it's"
+STATES = r"\b(?:is|are|was|were|be|has|have|had|got|made|took|paid|spent|bought|sold|ate|won|found|left|ran|it's"
 STATES += rf"|(?:{VERBS.replace(' ', '|')})(?:s|d|ed)?|total of|(?:equal|equivalent|simplifies|evaluates) to)\b"
 SOFTENERS = r"(?: (?:about|approximately|exactly|just|only|simply|indeed|also|still|now|then|thus|therefore|us))*"
 LEADS_TO_BOX = re.compile(

@@ -12,12 +12,17 @@ multiply that into the gradients of hidden and weight at once. That takes three 
 recomputing the logits takes four, and the tokens x vocabulary matrix never exists.
 
 Departure from the formula: both log-ratios are capped at MAX_LOG_RATIO before exp.
-This file needs only torch. Without Triton or a GPU, the row kernel's PyTorch twin runs.
+This file needs only torch. The row kernel has a PyTorch twin, which calls `token_loss`. The twin runs without
+Triton or a GPU, and wherever the kernel fails to build or to match it. So an edit to `token_loss` always counts.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import inspect
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +38,7 @@ except ImportError:
 MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
 BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
 GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time
+KERNEL_FORMULA = "f56bb121a436"  # `_fingerprint` of the `token_loss` that the kernel spells out
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,47 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature:
 def backend(device: torch.device) -> str:
     """Which row kernel runs on this device: "triton" or "torch"."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    return "triton" if triton and (device.type == "cuda" or interpreted) else "torch"
+    available = triton and (device.type == "cuda" or interpreted)
+    return "triton" if available and _same_formula(token_loss) and _kernel_works(device) else "torch"
+
+
+def _fingerprint(function: Any) -> str:
+    try:
+        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:12]
+    except (OSError, TypeError):  # typed at a prompt
+        return ""
+
+
+@functools.cache
+def _same_formula(function: Any) -> bool:
+    """A trial on a few tokens could miss an edit that shows only on others, so any edit counts."""
+    return _fingerprint(function) == KERNEL_FORMULA or _give_way("token_loss has been edited")
+
+
+@functools.cache
+def _kernel_works(device: torch.device, dtype: torch.dtype = torch.float32, vocab: int = 100) -> bool:
+    """Build the kernel, and try it beside its twin: each sign of advantage, below, within and above the clip."""
+    logits = torch.randn(6, vocab, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    targets = torch.arange(6, device=device) * (vocab - 1) // 5
+    logp = (logits.float() / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    advantages = logp.new_tensor([1, -1] * 3)
+    shift = logp.new_tensor([-0.5, 0.1, 0.5] * 2)
+    tokens = Tokens(targets, advantages, logp + shift, logp - shift)
+    try:
+        results = []
+        for rows in _rows_triton, _rows_torch:
+            gradient = logits.clone()
+            stats = rows(gradient, tokens, Objective(0.7, 0.2, 0.5), True)
+            results.append([stats.detach(), gradient.float()])
+    except Exception as error:  # most often, there is no C compiler
+        return _give_way(f"it cannot be built here: {str(error).strip().splitlines()[:1]}")
+    close = (torch.allclose(ours, twin, rtol=0.02, atol=1e-4) for ours, twin in zip(*results, strict=True))
+    return all(close) or _give_way("its results differ from its twin's")
+
+
+def _give_way(why: str) -> bool:
+    print(f"note: the Triton kernel gives way to its slower PyTorch twin, since {why}", file=sys.stderr)
+    return False
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -129,14 +175,15 @@ class _FusedLoss(torch.autograd.Function):
         chunk: int | None,
         wants_grad: bool,
     ) -> tuple[Tensor, ...]:
-        rows = _rows_triton if backend(hidden.device) == "triton" else _rows_torch
+        use_kernel = backend(hidden.device) == "triton" and _kernel_works(hidden.device, hidden.dtype, len(weight))
+        rows = _rows_triton if use_kernel else _rows_torch
         chunk = chunk or (GPU_CHUNK if hidden.is_cuda else CPU_CHUNK)
+        trains_head = wants_grad and weight.requires_grad
         weight = weight.to(hidden.dtype)
         scratch = hidden.new_empty(min(chunk, len(hidden)), len(weight))  # [chunk, V], reused
         stats = hidden.new_empty(5, len(hidden), dtype=torch.float32)
-        if wants_grad:
-            grad_hidden = hidden.new_empty(hidden.shape)
-            grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
+        grad_hidden = hidden.new_empty(hidden.shape if wants_grad else 0)
+        grad_weight = weight.new_zeros(weight.shape if trains_head else 0, dtype=torch.float32)
         for start in range(0, len(hidden), chunk):
             part = slice(start, start + chunk)
             h = hidden[part]
@@ -144,6 +191,7 @@ class _FusedLoss(torch.autograd.Function):
             stats[:, part] = rows(logits, tokens.part(part), objective, wants_grad)
             if wants_grad:  # `logits` now holds d loss / d logits
                 torch.mm(logits, weight, out=grad_hidden[part])
+            if trains_head:
                 if h.is_cuda and h.dtype != torch.float32:
                     torch.addmm(grad_weight, logits.T, h, out_dtype=torch.float32, out=grad_weight)
                 else:
@@ -159,7 +207,8 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
         scale = grad_loss / ctx.divisor
-        return grad_hidden.float() * scale, grad_weight.mul_(scale), None, None, None, None, None
+        grad_weight = grad_weight.mul_(scale) if ctx.needs_input_grad[1] else None
+        return grad_hidden.float() * scale, grad_weight, None, None, None, None, None
 
 
 def _rows_torch(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:

@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 import cli
 import cooper
 import runtime
-import toy
 
 NAMES = (ROOT / "tests/released/names.txt").read_text().splitlines()
 COMMANDS = "config.Config", "verify_rm.Collect", "verify_rm.Label", "verify_rm.Train", "verify_rm.Score"

@@ -112,7 +112,6 @@ def read(text: str) -> Value:
         return Reader().value(join_thousands(text))
 
 
-
 def parses(text: str) -> bool:
     """Is this the notation of an answer? It computes nothing, so it is quick."""
     try:
