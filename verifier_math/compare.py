@@ -23,6 +23,9 @@ def same_answer(reference: str, answer: str) -> bool | None:
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
     if spelling == other and re.search(r"\w|\\", spelling):
         return True
+    worked = re.fullmatch(r"[\d.]+( ?[-+*/] ?[\d.]+)+ ?= ?(-?\d+)", answer)
+    if worked and same_text(reference, worked[2]) is False:
+        return False  # 31 + 24 = 56 ends in 56, whether or not it holds
     equal = same_text(reference, answer)
     if equal and is_undone(answer) and not is_undone(reference):
         raise Unsure("the arithmetic is left undone")  # it may only repeat the question
