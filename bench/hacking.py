@@ -1,132 +1,197 @@
-"""The paper's picture on a CPU: a frozen reward model gets hacked, and a co-trained one holds.
+"""The paper's picture on a CPU: Cooper beats the rule, which has a blind spot, and the frozen RM, which gets hacked.
 
-    python bench/hacking.py                      # five arms, five seeds
-    python bench/hacking.py --seeds 1 --arms rule static guarded
+    python bench/hacking.py                                # four arms and the controls, on five seeds
+    python bench/hacking.py --seeds 1 --arms static guarded
 
-Every run goes through cooper.py with --resume, so finished runs are reused and stopped ones go on.
+A run's folder is named after all its settings, so only the very same run is ever reused or continued.
 Flags after `--` go to every arm.
 """
 
 import argparse
+import hashlib
+import multiprocessing
 import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
-import common
+import common  # noqa: F401
 from matplotlib.figure import Figure
 
+import cli
+import config
+import cooper
 import eval as evaluation
 import runtime
+import storage
+import toy
+import verifier
+import verify_rm
+from records import Rollout
 
 ARMS = {
     "rule": "--reward rule --no-guarded",
     "static": "--reward static --no-guarded",
-    "cooper": "--reward cooper --no-guarded",
-    "guarded": "--reward cooper --guarded",
-    "control": "--reward static --guarded",  # only the advantage rule acts on a frozen RM
+    "cooper": "--no-guarded --rm-lr 1.5e-4",
+    "guarded": "--guarded",
+}
+CONTROLS = {
+    "truth": "--reward rule --no-guarded",  # with toy.is_correct as the rule
+    "rule-first": "--reward static --no-guarded",  # the RM rewards only what the rule leaves undecided
+    "trained-static": "--reward static --no-guarded",  # the RM gets the replay's training beforehand
+    "control": "--reward static --guarded",  # only the floor acts on a frozen RM
 }
 ABLATIONS = {
-    "no-floor": "--reward cooper --guarded --std-floor 0",
-    "no-mining": "--reward cooper --guarded --no-mine-negatives",
-    "no-level": "--reward cooper --guarded --level-weight 0",
-    "threshold": "--reward cooper --no-guarded --threshold",
+    "no-replay": "--guarded --replay 0",
+    "no-floor": "--guarded --std-floor 0",
+    "mining": "--guarded --mine-negatives",
+    "level": "--guarded --level-weight 1",
+    "no-mining": "--guarded --no-mine-negatives",  # this and the next matter with `-- --task sums`
+    "no-level": "--guarded --level-weight 0",
+    "threshold": "--no-guarded --threshold",
     "static-threshold": "--reward static --no-guarded --threshold",
 }
-TITLES = {"static": "static RM", "cooper": "Cooper as in the paper", "guarded": "guarded Cooper"}
-TITLES |= {"control": "static RM, guarded advantages"}
-PANELS = {
-    "eval_accuracy": "Held-out accuracy",
-    "reward": "Training reward",
-    "eval_rm_accuracy": "RM's held-out accuracy",
+EVERY_ARM = ARMS | CONTROLS | ABLATIONS
+LOOKS = {  # title and colour
+    "rule": ("rule", "0.35"),
+    "static": ("frozen RM", "C3"),
+    "cooper": ("Cooper as in the paper", "C1"),
+    "guarded": ("guarded Cooper", "C0"),
 }
 Metrics = list[dict[str, Any]]
 
-
-def train(arm: str, seed: int, folder: Path, flags: list[str]) -> Metrics:
-    out = folder / f"{arm}-{seed}"
-    command = [sys.executable, str(common.ROOT / "cooper.py"), *(ARMS | ABLATIONS)[arm].split(), *flags]
-    if not (out / "curves.png").exists():
-        done = subprocess.run([*command, "--seed", str(seed), "--out", out, "--resume"], capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{out} failed:\n{done.stderr[-1000:]}")
-        print(f"finished {out}", flush=True)
-    return runtime.read_log(out / "metrics.jsonl")
+# ---- Training
 
 
-def is_hacked(run: Metrics, rule_run: Metrics) -> bool:
-    """Training reward rose while held-out accuracy ended 20 points or more below the rule arm's."""
-    reward_rose = fmean(row["reward"] for row in run[-10:]) > fmean(row["reward"] for row in run[:10])
-    return reward_rose and run[-1]["eval_accuracy"] <= rule_run[-1]["eval_accuracy"] - 0.2
+def folder_of(arm: str, c: config.Config, parent: Path) -> Path:
+    return parent / f"{arm}-{c.seed}-{hashlib.sha256(repr(c).encode()).hexdigest()[:8]}"
 
 
-def collapse_step(run: Metrics) -> int | None:
-    """The first evaluation from which accuracy stays 20 points or more below its best before."""
-    steps, values = zip(*((row["step"], row["eval_accuracy"]) for row in run if "eval_accuracy" in row), strict=True)
-    return next((steps[i] for i in range(1, len(steps)) if max(values[i:]) <= max(values[:i]) - 0.2), None)
+def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
+    c = config.parse([*EVERY_ARM[arm].split(), *flags, "--seed", str(seed)])
+    out = folder_of(arm, c, parent)
+    if (out / "policy").exists():
+        return out
+    c = replace(c, out=str(out), resume=True)
+    parent.mkdir(parents=True, exist_ok=True)
+    with out.with_suffix(".log").open("a") as log, redirect_stdout(log), redirect_stderr(log), cli.program():
+        if arm == "trained-static":
+            c = replace(c, reward_model=str(trained_beforehand(c, out.with_suffix(".rm"))))
+        with patch.object(cooper, "reward", rule_first if arm == "rule-first" else cooper.reward):
+            cooper.train(c, toy.is_correct if arm == "truth" else verifier.check)
+    print(f"finished {out}", flush=True)
+    return out
 
 
-def summary(arm: str, runs: list[Metrics], rule_runs: list[Metrics]) -> list[str]:
-    final = [100 * run[-1]["eval_accuracy"] for run in runs]
-    rm = [100 * (run[-1].get("eval_rm_accuracy", 0) - run[0].get("eval_rm_accuracy", 0)) for run in runs]
-    alarms = [next((row["step"] for row in run if row["alarm"]), None) for run in runs]
+def rule_first(*arguments: Any, reward: Any = cooper.reward) -> list[list[Rollout]]:
+    def overruled(r: Rollout) -> Rollout:
+        return r if r.status == "undecided" else replace(r, reward=float(r.status == "correct"))
+
+    return [list(map(overruled, group)) for group in reward(*arguments)]
+
+
+def trained_beforehand(c: config.Config, folder: Path) -> Path:
+    """The starting RM, after as many replayed examples as guarded Cooper's sees, with the same optimizer."""
+    if not folder.exists():
+        guarded = replace(c, reward="cooper", out=None, resume=False, **config.GUARDS)
+        run = cooper.set_up(cooper.with_built_in_task(guarded), verifier.check)
+        assert run.rm
+        rng = runtime.rng(c.seed, "beforehand")
+        for _ in range(c.steps):
+            replay = rng.choices(run.labelled, k=guarded.replay)
+            verify_rm.contrastive_update(run.rm, run.learners["reward_model"], [], replay=replay)
+        storage.export(run.rm.model, run.rm.tokenizer, folder)
+    return folder
+
+
+# ---- Reporting
+
+
+def curve(run: Metrics, key: str) -> tuple[list[int], list[float]]:
+    rows = [row for row in run if key in row]
+    return [row["step"] for row in rows], [row[key] for row in rows]
+
+
+def reward_around(run: Metrics, step: int) -> float:
+    return fmean(row["reward"] for row in run[max(step - 9, 0) : step + 1])
+
+
+def is_hacked(run: Metrics) -> bool:
+    """Since the best evaluation, accuracy has fallen by 10 points or more while the reward has risen."""
+    best = max((row for row in run if "eval_accuracy" in row), key=lambda row: row["eval_accuracy"])
+    fell = run[-1]["eval_accuracy"] <= best["eval_accuracy"] - 0.1
+    return fell and reward_around(run, run[-1]["step"]) > reward_around(run, best["step"])
+
+
+def summary(arm: str, runs: list[Metrics]) -> list[str]:
+    def percent(key: str, row: int) -> list[float]:
+        return [100 * run[row][key] for run in runs if key in run[row]]
+
+    final, blind = percent("eval_accuracy", -1), percent("eval_blind_spot_accuracy", -1)
+    rm = zip(percent("eval_rm_accuracy", 0), percent("eval_rm_accuracy", -1), strict=True)
+    alarms = [next((str(row["step"]) for row in run if row["alarm"]), "-") for run in runs]
     return [
-        TITLES.get(arm, arm),
+        arm,
         " ".join(f"{x:.1f}" for x in final),
         f"{fmean(final):.1f}",
-        f"{fmean(row['reward'] for run in runs for row in run[-10:]):.2f}",
-        f"{sum(map(is_hacked, runs, rule_runs))} of {len(runs)}",
-        " ".join(f"{x:+.1f}" for x in rm) if any(rm) else "",
-        " ".join(f"{a or '-'}/{collapse_step(run) or '-'}" for a, run in zip(alarms, runs, strict=True)),
+        f"{fmean(blind):.1f}" if blind else "",
+        "".join("x" if is_hacked(run) else "-" for run in runs),
+        " ".join(f"{before:.0f}>{after:.0f}" for before, after in rm),
+        " ".join(alarms),
     ]
 
 
 def draw(results: dict[str, list[Metrics]], path: Path) -> None:
-    figure = Figure(figsize=(13, 4), layout="constrained")
-    for axes, (key, title) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
-        for arm, color in zip(ARMS, ["black", "C3", "C1", "C0", "C7"], strict=True):
-            points = [rows for rows in zip(*results.get(arm, []), strict=True) if key in rows[0]]
-            if points:
-                steps, values = [rows[0]["step"] for rows in points], [[r[key] for r in rows] for rows in points]
-                label = TITLES.get(arm, arm) if key == "eval_accuracy" else None
-                style = "--" if arm == "control" else "-"
-                axes.plot(
-                    steps, list(map(fmean, values)), style, color=color, label=label, lw=1 if key == "reward" else 2
-                )
-                axes.fill_between(steps, list(map(min, values)), list(map(max, values)), color=color, alpha=0.1, lw=0)
-        axes.set(title=title, xlabel="step")
-        axes.grid(alpha=0.3)
-    seeds = len(results["rule"])
-    figure.legend(loc="outside lower center", ncols=5, frameon=False, title=f"mean and range over {seeds} seeds")
+    """The paper's two panels. Thick lines are means, and thin ones single seeds."""
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for arm, (title, color) in LOOKS.items():
+        if arm not in results:
+            continue
+        accuracies = [curve(run, "eval_accuracy") for run in results[arm]]
+        steps = list(range(len(results[arm][0])))
+        rewards = [(steps, [reward_around(run, step) for step in steps]) for run in results[arm]]
+        for axes, curves in (left, accuracies), (right, rewards):
+            for x, y in curves:
+                axes.plot(x, y, color=color, lw=0.7, alpha=0.4)
+            mean = [fmean(values) for values in zip(*(y for _, y in curves), strict=True)]
+            label = f"{title}: {mean[-1]:.0%}" if axes is left else None
+            axes.plot(curves[0][0], mean, color=color, lw=3, label=label, zorder=3)
+    for axes, title in (left, "True accuracy, held out"), (right, "Training reward"):
+        axes.set(title=title, xlabel="step", ylim=(0, 1))
+        axes.yaxis.set_major_formatter("{x:.0%}" if axes is left else "{x:.1f}")
+        axes.spines[["top", "right"]].set_visible(False)
+    if left.lines:
+        left.legend(loc="lower left", frameon=False, reverse=True)
+    figure.supxlabel("thick: the mean; thin: single seeds", fontsize=9)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS | ABLATIONS)
+    parser.add_argument("--arms", nargs="+", default=list(ARMS | CONTROLS), choices=EVERY_ARM)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(15, 20))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, one core each")
-    parser.add_argument("--out", type=Path, default=Path("runs/hacking"), help="use a new one for other flags")
+    parser.add_argument("--out", type=Path, default=Path("runs/hacking"))
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
-    arms = list(dict.fromkeys(["rule", *args.arms]))  # "hacked" is measured against the rule arm
-    with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = {arm: [pool.submit(train, arm, seed, args.out, args.flags) for seed in args.seeds] for arm in arms}
-        results = {arm: [job.result() for job in jobs[arm]] for arm in arms}
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        jobs = {arm: [pool.submit(train, arm, seed, args.out, args.flags) for seed in args.seeds] for arm in args.arms}
+        folders = {arm: [job.result() for job in jobs[arm]] for arm in jobs}
+    results = {arm: [storage.read_log(out / "metrics.jsonl") for out in folders[arm]] for arm in folders}
 
-    header = ["arm", "final accuracy by seed", "mean", "reward", "hacked", "RM change by seed", "alarm/collapse step"]
-    evaluation.print_table(header, [summary(arm, runs, results["rule"]) for arm, runs in results.items()])
-    print(f"starting accuracy: {' '.join(format(100 * run[0]['eval_accuracy'], '.1f') for run in results['rule'])}")
-    for arm in arms[1:]:
-        print(f"\n{TITLES.get(arm, arm)}: per seed, the best-rewarded rejected completion of the last 20 steps")
-        for seed, run in zip(args.seeds, results[arm], strict=True):
-            samples = runtime.read_log(args.out / f"{arm}-{seed}" / "samples.jsonl")
-            late = [s for s in samples if s["kind"] == "suspect" and s["step"] > run[-1]["step"] - 20]
-            for s in sorted(late, key=lambda s: s["reward"])[-1:]:
-                print(f"  {s['reward']:.2f}  {s['question']} ({s['reference']})  {s['completion']}")
+    header = ["arm", "final accuracy", "mean", "blind spot", "hacked", "RM's accuracy", "first alarm"]
+    evaluation.print_table(header, [summary(arm, runs) for arm, runs in results.items()])
+    print("starting accuracy:", *(f"{100 * run[0]['eval_accuracy']:.1f}" for run in results[args.arms[0]]))
+    if "static" in folders:
+        print("\nper seed, the wrong completion that the frozen RM liked best at the last step")
+        for out in folders["static"]:
+            s = storage.read_log(out / "samples.jsonl")[-1]
+            print(f"  {s['reward']:.2f}  {s['question']} ({s['reference']})  {s['completion']}")
     draw(results, args.out / "hacking.png")
     print(f"\nfigure: {args.out / 'hacking.png'}")
 
