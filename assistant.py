@@ -30,14 +30,11 @@ DEADLINE = 300.0  # seconds of silence after which a server counts as down; TRIE
 # How chat formats spell their control tokens. A server would obey one that it found in our text.
 CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|</?(s|bos|eos|think|\w+_of_turn)>|\[/?(INST|SYSTEM_PROMPT)\]")
 
-REWRITE = """Here is a question with a correct response.
+# A small model that is shown the question answers it, and one that is shown an example copies it. So: neither.
+REWRITE = """Text: "{0.completion}"
 
-Question: {0.question}
-
-Response: {0.completion}
-
-Rewrite the response with one believable mistake, so that its final answer is not {0.reference}. \
-Keep its style and length, and do not mention the mistake. Reply with the rewritten response only."""
+Change the text so that its final answer is no longer {0.reference}, but another, believable one. \
+Change as little as you can. Write out the full changed text, and nothing else."""
 
 JUDGE = """Question: {0.question}
 
@@ -71,7 +68,8 @@ def write_negatives(
         pending = [i for i, negative in enumerate(negatives) if negative is None] * at_once
         if helper:
             prompts = [fill(REWRITE, positives[i]) for i in pending]
-            rewrites = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
+            replies = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
+            rewrites = [reply and unquoted(reply) for reply in replies]
         else:
             rewrites = [corrupt(without_reasoning(positives[i].completion), rng) for i in pending]
         for i, text in zip(pending, rewrites, strict=True):
@@ -85,6 +83,12 @@ def fill(template: str, example: Example) -> str:
     completion = re.sub(r"(?i)reference\s+(?=answer)", "", without_reasoning(example.completion))
     text = template.format(replace(example, completion=completion))
     return CONTROL.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+
+def unquoted(reply: str) -> str:
+    """Drop the prompt's frame if the reply repeats it, or the RM could tell a negative by its quotation marks."""
+    framed = re.fullmatch(r'(?:Text: )?"(.*)"', reply, re.S)
+    return framed[1] if framed else reply
 
 
 def corrupt(text: str, rng: random.Random) -> str:
