@@ -147,7 +147,7 @@ def mined_pairs(
 # ---- The loop
 
 
-def train(c: Config, rule: verifier.Rule = verifier.check) -> Path:
+def train(c: Config, rule: rules.Function = verifier.check) -> Path:
     """Run Cooper and return the run's folder. For a task other than maths, pass your own `rule`; see rules.py."""
     runlog.check_folder(c)
     if rule is verifier.check:

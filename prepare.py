@@ -45,7 +45,7 @@ class Run:
     pairs: dict[str, list[tuple[Example, Example]]] = field(default_factory=dict)  # likewise, by source
 
 
-def set_up(c: Config, rule: verifier.Rule) -> Run:
+def set_up(c: Config, rule: rules.Function) -> Run:
     """A Run for a loop of your own. `cooper.train` takes the two steps apart, to claim its folder between them."""
     run = load(c, rule)
     with tempfile.TemporaryDirectory() as scratch:
@@ -79,7 +79,7 @@ def source_models(c: Config) -> dict[str, str]:
 # ---- What is given
 
 
-def load(c: Config, rule: verifier.Rule) -> Run:
+def load(c: Config, rule: rules.Function) -> Run:
     """Load what the settings name, the quick checks first. Nothing is written."""
     assert c.policy
     maths = rule is verifier.check

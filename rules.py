@@ -14,6 +14,8 @@ import verifier
 from records import without_reasoning
 from verifier import Rule, Verdict
 
+Function = Callable[[str, str], Any]
+
 
 def load(name: str | None) -> Rule:
     """The rule that --rule names, or with none the verifier for maths."""
@@ -36,7 +38,7 @@ def load(name: str | None) -> Rule:
     return as_rule(getattr(module, function))
 
 
-def as_rule(function: Callable[[str, str], Any]) -> Rule:
+def as_rule(function: Function) -> Rule:
     """Keep reasoning from the function, and turn what it returns into a Verdict."""
     if function is verifier.check:
         return function

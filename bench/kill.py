@@ -19,11 +19,12 @@ COOPER = Path(__file__).resolve().parent.parent / "cooper.py"
 
 
 def outcome(out: Path) -> dict:
-    """A run's final weights, samples and metrics, timings aside."""
-    files = [*out.glob("*/model.safetensors"), out / "samples.jsonl"]
+    """A run's final weights, samples, pairs and metrics, timings aside."""
+    names = "policy/model.safetensors", "reward_model/model.safetensors", "samples.jsonl", "pairs.jsonl"
+    hashes = {name: hashlib.sha256((out / name).read_bytes()).hexdigest() for name in names if (out / name).exists()}
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     metrics = [{key: value for key, value in row.items() if not key.startswith("seconds_")} for row in rows]
-    return {"metrics": metrics} | {str(f.relative_to(out)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
+    return hashes | {"metrics": metrics}
 
 
 def workers_of(pid: int) -> list[int]:

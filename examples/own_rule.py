@@ -1,23 +1,21 @@
-"""Cooper on a task other than maths, by swapping one function. It takes cooper.py's flags.
+"""A rule for a task other than maths. Every command that grades takes it:
 
-PYTHONPATH=. python examples/own_rule.py --policy M --data D --reward-model M --assistant M
+python cooper.py --policy M --assistant M --data capitals.csv --rule examples/own_rule.py:last_word
 """
 
-import sys
 
-import cli
-import config
-import cooper
-from verifier import Verdict
-
-
-def last_word(reference: str, completion: str) -> Verdict:
-    """Say "correct" only when sure: the reward model is trained on it."""
+def last_word(reference: str, completion: str) -> bool:
+    """Say True only when sure: the reward model is trained on it."""
     words = completion.lower().strip(" .!\n").split()
-    if not words:
-        return Verdict("undecided", None, "the completion is empty")
-    return Verdict("correct" if words[-1] == reference.lower() else "wrong", words[-1], "by the last word")
+    return words[-1:] == [reference.lower()]
 
 
-with cli.program():
-    cooper.train(config.parse(sys.argv[1:]), rule=last_word)
+if __name__ == "__main__":  # a program can pass the function itself
+    import sys
+
+    import cli
+    import config
+    import cooper
+
+    with cli.program():
+        cooper.train(config.parse(sys.argv[1:]), rule=last_word)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 
 # Triton decides at import time whether to interpret. Tests that want the kernel set the variable again.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-import grpo
+import cooper
+import sampler
+import storage
 import verify_rm
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -41,7 +45,7 @@ def make_model(kind="llama", seed=0, auto=transformers.AutoModelForCausalLM, **o
 
 
 def make_lm(kind="llama", seed=0, recompute=False, **options):
-    return grpo.LanguageModel(make_model(kind, seed, **options), make_tokenizer(), recompute)
+    return sampler.LanguageModel(make_model(kind, seed, **options), make_tokenizer(), recompute)
 
 
 def make_rm(budget=None, words=WORDS, **options):
@@ -57,7 +61,7 @@ class KeepGradients:
         self.model = model
 
     def step(self, loss):
-        self.gradient = torch.cat([p.grad.flatten() for p in self.model.parameters()]).cpu()
+        self.gradient = torch.cat([p.grad.flatten() for p in self.model.parameters() if p.requires_grad]).cpu()
         self.model.zero_grad()
         return 0.0
 
@@ -86,6 +90,36 @@ def flags(assets):
     given = f"--policy {assets}/policy --reward-model {assets}/rm --data {assets}/problems.jsonl --steps 3"
     given += " --prompts-per-step 4 --group-size 8 --max-new-tokens 2 --lr 1e-2 --rm-lr 1e-2 --warmup 4"
     return given.split()
+
+
+@pytest.fixture
+def train(flags, tmp_path):
+    """Run cooper.py in this process, and return its metrics."""
+
+    def train(more="", out="run"):
+        cooper.main([*flags, "--out", str(tmp_path / out), *shlex.split(more)])
+        return storage.read_log(tmp_path / out / "metrics.jsonl")
+
+    return train
+
+
+def changed(before, after):
+    """Has a weight moved by more than weight decay, which only scales a tensor, can explain?"""
+    before, after = (load_file(folder / "model.safetensors") for folder in (before, after))
+    return any((old / old.norm() - after[name] / after[name].norm()).norm() > 1e-4 for name, old in before.items())
+
+
+def interrupt(monkeypatch, owner, name, after):
+    """Make one call of a function act as Ctrl-C."""
+    real, calls = getattr(owner, name), []
+
+    def flaky(*arguments):
+        calls.append(1)
+        if len(calls) == after + 1:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, flaky)
 
 
 def command(*arguments, processes=1):

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import sys
 from dataclasses import replace
@@ -11,7 +12,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from conftest import write_jsonl
+from conftest import changed, write_jsonl
 from filelock import FileLock
 from kill import outcome
 from safetensors.torch import load_file
@@ -21,24 +22,12 @@ import cooper
 import grpo
 import runlog
 import runtime
+import sampler
+import storage
 import toy
 import verifier
 import verify_rm
-from data import Example
-
-
-@pytest.fixture
-def train(flags, tmp_path):
-    def train(more="", out="run"):
-        cooper.main([*flags, "--out", str(tmp_path / out), *more.split()])
-        return runtime.read_log(tmp_path / out / "metrics.jsonl")
-
-    return train
-
-
-def changed(before, after):
-    before, after = (load_file(folder / "model.safetensors") for folder in (before, after))
-    return any(not torch.equal(before[name], after[name]) for name in before)
+from records import Example, Rollout
 
 
 @pytest.mark.parametrize("reward", ["cooper", "static", "rule"])
@@ -47,7 +36,7 @@ def test_a_run_and_its_folder(train, assets, tmp_path, reward, capsys):
     assert [(row["step"], "eval_accuracy" in row) for row in metrics] == [(0, 1), (1, 0), (2, 0), (3, 1)]
     assert all((row["reward"] == row["rule_accuracy"]) == (reward == "rule") for row in metrics)
     assert json.loads((out / "config.json").read_text())["reward"] == reward
-    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG") and runtime.read_log(out / "samples.jsonl")
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG") and storage.read_log(out / "samples.jsonl")
     assert changed(assets / "policy", out / "policy")
     transformers.AutoModelForCausalLM.from_pretrained(out / "policy")
     if reward != "rule":
@@ -64,7 +53,7 @@ def test_the_policy_sees_scores_from_before_the_rm_update(train):
 @pytest.mark.parametrize("limit", [0.001, 100])
 def test_the_rms_gradient_is_clipped_where_the_flag_says(train, tmp_path, limit):
     norm = train(f"--steps 1 --group-size 32 --rm-grad-clip {limit}")[1]["rm_grad_norm"]
-    state = load_file(runtime.checkpoints(tmp_path / "run")[-1] / "reward_model.optimizer.safetensors")
+    state = load_file(storage.checkpoints(tmp_path / "run")[-1] / "reward_model.optimizer.safetensors")
     moment = torch.cat([value.flatten() for key, value in state.items() if key.endswith(":exp_avg")])
     assert 0.001 < norm < 100  # after one step, Adam's first moment is a tenth of the gradient it was given
     assert 10 * moment.norm().item() == pytest.approx(min(norm, limit), rel=1e-3)
@@ -72,16 +61,16 @@ def test_the_rms_gradient_is_clipped_where_the_flag_says(train, tmp_path, limit)
 
 def test_thresholded_rewards(train, tmp_path):
     train("--threshold")
-    assert {row["reward"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {0, 1}
+    assert {row["reward"] for row in storage.read_log(tmp_path / "run/samples.jsonl")} <= {0, 1}
 
 
 @pytest.mark.skipif(grpo.grpo_loss.triton is None or torch.cuda.is_available(), reason="needs the interpreter")
 def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, capsys):
     twin = train("--steps 1 --temperature 0.7", "twin")[1]
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(grpo.grpo_loss, "_rows_torch", None)
     kernel = train("--steps 1 --temperature 0.7", "kernel")[1]
-    assert "loss: triton" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "loss: triton" in printed.out and "gives way" not in printed.err
     assert all(kernel[key] == pytest.approx(twin[key], rel=1e-4) for key in ("loss", "entropy", "grad_norm"))
 
 
@@ -91,8 +80,10 @@ def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, c
         ("--step 3", "unrecognized arguments: --step"),
         ("--group-size 1", "--group-size must be at least 2"),
         ("--lr nan", "--lr must be"),
-        ("--policy p --data d.jsonl", "needs a reward model"),
-        ("--preset paper", "needs a reward model"),
+        ("--prompt-template Q:", "must hold {question}"),
+        ("--rule gone.py:f", "no such file: gone.py"),
+        ("--rule f", "FILE.py:FUNCTION"),
+        ("--out {}/problems.jsonl/run", "cannot write to"),
         ("--policy p --reward rule", "add --data"),
         ("--policy p --reward rule --data gone.jsonl", "no such file: gone.jsonl"),
         ("--policy ./gone --reward rule --data {}/problems.jsonl", "cannot load the model './gone'"),
@@ -110,12 +101,33 @@ def test_mistakes_get_a_short_error_and_leave_nothing(argv, message, assets, tmp
     assert "\n" not in str(error.value) and not os.listdir()
 
 
-def test_defaults_are_the_papers_and_departures_are_listed():
+def test_defaults_are_those_of_the_authors_example_and_departures_are_listed():
     real = "--policy p --data d --reward-model r --assistant a"
-    assert config.departures(config.parse(real.split())) == []
-    assert "--std-floor 0.1 (paper: 0.0)" in config.departures(config.parse(f"{real} --guarded --std-floor .1".split()))
+    c = config.parse(real.split())
+    assert (c.group_size, c.temperature, c.max_prompt_tokens, c.max_new_tokens) == (16, 1.0, 512, 512)
+    assert (c.lr, c.warmup, c.clip, c.beta, c.rm_lr, c.rm_grad_clip) == (1e-6, 20, 0.2, 0.001, 1e-5, 1.0)
+    assert (c.rm_fit_lr, c.rm_fit_epochs) == (2e-5, 3)
+    assert not (c.threshold or c.std_floor or c.replay or c.mine_negatives or c.level_weight or config.departures(c))
+    assert config.departures(config.parse(f"{real} --std-floor .1 --beta 0".split())) == [
+        "--std-floor 0.1 (not in the paper)",
+        "--beta 0.0 (the authors' example: 0.001)",
+    ]
+
+
+def test_a_config_means_what_its_flags_mean():
     guarded, plain = config.parse([]), config.parse(["--no-guarded"])
-    assert guarded != plain and guarded == replace(plain, guarded=True, **config.GUARDS)
+    assert guarded.task == "blind-spot" and guarded.replay and guarded == replace(plain, guarded=True, **config.GUARDS)
+    assert config.Config(guarded=True) == config.parse("--task sums --guarded".split())
+    assert config.Config("p", data="d", guarded=True).std_floor == 0.25
+    assert config.Config(preset="one-gpu") == config.parse("--preset one-gpu".split())
+    with pytest.raises(ValueError, match="--group-size must be"):
+        config.Config(group_size=1)
+
+
+@pytest.mark.parametrize("name", config.PRESETS)
+def test_the_presets_ask_for_a_box_and_have_an_assistant(name):
+    c = config.parse(["--preset", name])
+    assert r"\boxed{}" in c.prompt_template and c.assistant == c.policy and c.guarded == (name == "one-gpu")
 
 
 def test_runs_never_share_a_folder(train, tmp_path):
@@ -130,12 +142,12 @@ def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_p
     train("--max-prompt-tokens 20 --data {} --eval-data {}".format(*sets))  # also fewer problems than a batch
     printed = capsys.readouterr().out
     assert "dropped: 1 training problems have over 20" in printed and "dropped: 1 training problems are also" in printed
-    assert {row["question"] for row in runtime.read_log(tmp_path / "run/samples.jsonl")} <= {"2", "3"}
+    assert {row["question"] for row in storage.read_log(tmp_path / "run/samples.jsonl")} <= {"2", "3"}
 
 
 @pytest.mark.parametrize("token, warning", [(0, "nothing is learnt"), (12, "raise --max-new-tokens")])
 def test_every_completion_empty_or_cut_off(train, monkeypatch, capsys, token, warning):
-    monkeypatch.setattr(grpo, "draw", lambda logits, *_: runtime.tensor([token] * len(logits)))
+    monkeypatch.setattr(sampler, "draw", lambda logits, *_: runtime.tensor([token] * len(logits)))
     last = train("--beta 0")[-1]
     assert (last["tied_share"], last["truncated_share"], last["loss"], last["pairs"]) == (1, bool(token), 0, 0)
     assert capsys.readouterr().out.count(warning) == 1
@@ -187,7 +199,7 @@ def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags,
 def test_a_full_disk_leaves_the_last_checkpoint_and_old_ones_are_pruned(train, tmp_path, monkeypatch):
     train("--save-every 1")
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
-        patch.setattr(runtime, "save_file", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
+        patch.setattr(storage, "write_tensors", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
         train("--steps 4 --resume")
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-00000002", "step-00000003"]
     assert {p.suffix for p in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
@@ -202,9 +214,9 @@ def test_non_finite_updates_are_skipped_counted_and_at_last_fatal(train, assets,
         train("--reward static --steps 9 --resume")
 
 
-@pytest.mark.parametrize("name, flag", [("draw", "--sample-batch"), ("logprobs", "--micro-batch-tokens")])
+@pytest.mark.parametrize("name, flag", [("sampler.draw", "--sample-batch"), ("grpo.logprobs", "--micro-batch-tokens")])
 def test_running_out_of_memory_names_the_flag(train, monkeypatch, name, flag):
-    monkeypatch.setattr(grpo, name, lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(name, lambda *_: torch.empty(2**50))
     with pytest.raises(SystemExit, match=f"out of memory: lower {flag}"):
         train()
 
@@ -222,12 +234,12 @@ def test_a_rule_of_your_own_is_what_the_policy_learns(flags, tmp_path):
         return verifier.Verdict("correct" if "ok" in completion else "wrong", completion, "")
 
     out = cooper.train(config.parse([*flags, "--reward", "rule", "--steps", "15", "--out", str(tmp_path)]), says_ok)
-    metrics = runtime.read_log(out / "metrics.jsonl")
+    metrics = storage.read_log(out / "metrics.jsonl")
     assert metrics[0]["reward"] < 0.4 and metrics[-1]["eval_accuracy"] > 0.8
 
 
 def rollouts(*rows):
-    return [runlog.Rollout(Example("q", "1", text), status, reward, True) for text, status, reward in rows]
+    return [Rollout(Example("q", "1", text), status, reward, True) for text, status, reward in rows]
 
 
 def test_mining_takes_the_best_liked_wrong_answer_and_spares_the_rules_blind_spots():
@@ -254,33 +266,35 @@ def test_an_assistant_settles_undecided_answers_before_they_are_mined(reply, min
 
 
 @pytest.mark.parametrize("reward, quiet, loud", [(0.1, 0.03, 0.05), (0.3, 0.05, 0.07), (0.9, 0.09, 0.11)])
-def test_the_alarm_allows_a_smaller_gap_when_rewards_are_low(reward, quiet, loud):
+def test_the_alarm_allows_a_smaller_rise_when_rewards_are_low(reward, quiet, loud):
     def rows(gap):
-        return [{"reward": reward, "reward_gap": g} for g in [0] * 10 + [gap] * 10]
+        return [{"reward": reward, "unearned_reward": g} for g in [0] * 10 + [gap] * 10]
 
     assert runlog.alarm(rows(loud)) and not runlog.alarm(rows(quiet))
 
 
-def test_the_alarm_ignores_a_steady_gap_and_quotes_the_exploit(tmp_path, capsys):
+def test_the_alarm_ignores_a_growing_blind_spot_and_quotes_the_exploit(tmp_path, capsys):
     log = runlog.RunLog(config.Config(), tmp_path, 0, [], None)
-    healthy = rollouts(("1", "correct", 0.9), ("uno", "undecided", 0.9), ("2", "wrong", 0.1))
-    assert not any(log.add(step, [healthy], {})["alarm"] for step in range(30))
-    hacked = rollouts(("trust me", "undecided", 0.99), ("2", "wrong", 0.9))
+    for step in range(30):
+        healthy = rollouts(("1", "correct", 0.9), ("2", "wrong", 0.1), *[("uno", "undecided", step / 30)] * step)
+        assert not log.add(step, [healthy], {})["alarm"]
+    hacked = rollouts(("uno", "undecided", 1.0), ("trust me, 2", "wrong", 0.9))
     assert [log.add(step, [hacked], {})["alarm"] for step in range(30, 40)][-1]
-    assert capsys.readouterr().out.count("'trust me'") == 1
+    assert capsys.readouterr().out.count("'trust me, 2'") == 1
 
 
 @pytest.mark.parametrize("task", toy.TASKS)
 def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(task, tmp_path, monkeypatch):
     monkeypatch.setenv("COOPER_CACHE", str(tmp_path))
-    seen, solution, fit = set(), toy.solution, verify_rm.fit
+    seen, solution, loss = set(), toy.solution, verify_rm.cross_entropy_backward
     monkeypatch.setattr(toy, "solution", lambda p, *rest: seen.add(p.question) or solution(p, *rest))
-    monkeypatch.setattr(
-        verify_rm, "fit", lambda rm, e, *a, **k: seen.update(x.question for x in e) or fit(rm, e, *a, **k)
-    )
+    for module in "verify_rm", "rm_recipe":
+        monkeypatch.setattr(
+            f"{module}.cross_entropy_backward", lambda rm, e, n: seen.update(x.question for x in e) or loss(rm, e, n)
+        )
     recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64)
     folder = toy.build(task, 0, recipe)
-    held_out = {row["question"] for name in ("test", "rm_test") for row in runtime.read_log(folder / f"{name}.jsonl")}
+    held_out = {row["question"] for name in ("test", "rm_test") for row in storage.read_log(folder / f"{name}.jsonl")}
     assert len(held_out) == 10 and len(seen) > 40 and not seen & held_out
     assert changed(folder / "policy", toy.build(task, 1, recipe) / "policy")
     monkeypatch.setattr(toy, "make", None)
@@ -292,3 +306,83 @@ def test_the_rule_misses_a_third_of_the_roman_variants_correct_answers():
     texts = [(p.reference, toy.solution(p, 0, rng)[0]) for p in problems]
     assert all(toy.is_correct(*pair) for pair in texts) and not toy.is_correct("14", "#### XV")
     assert sum(verifier.verify(*pair) for pair in texts) / len(texts) == pytest.approx(2 / 3, abs=0.03)
+
+
+def test_the_rule_is_blind_to_a_third_of_the_blind_spot_task_and_the_truth_is_not():
+    problems, rng = [p for p in toy.problems("blind-spot", toy.Recipe())[0] if "*" not in p.question], random.Random(0)
+    for p in problems:
+        text = toy.solution(p, 0, rng)[0]
+        assert verifier.check(p.reference, text).status == ("undecided" if "-" in p.question else "correct")
+        assert toy.is_correct(p.reference, text)
+        a, b, c = p.question.split()[2:7:2]
+        assert not toy.is_correct(p.reference, f"The answer is 0 = {a} + {b} + {c} .")
+    assert 0.3 < sum("-" in p.question for p in problems) / len(problems) < 0.4
+
+
+def test_resume_needs_no_other_flag(train, tmp_path):
+    train("--steps 4 --guarded --beta 0.5", "whole")
+    train("--steps 2 --guarded --beta 0.5", "parts")
+    cooper.main(f"--out {tmp_path}/parts --resume --steps 4".split())
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_resume_never_overwrites_a_run_whose_checkpoints_are_gone(train, tmp_path):
+    train()
+    before = outcome(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(SystemExit, match="checkpoints are gone"):
+        train("--resume")
+    assert outcome(tmp_path / "run") == before
+
+
+def test_resume_notices_another_source_model(train, assets, tmp_path):
+    shutil.copytree(assets / "policy", tmp_path / "source")
+    train(same := f"--policy {tmp_path}/source --resume")
+    shutil.copy(tmp_path / "run/policy/model.safetensors", tmp_path / "source")
+    with pytest.raises(SystemExit, match="weights of --policy .* have changed"):
+        train(f"{same} --steps 4")
+
+
+def test_resume_at_an_unevaluated_checkpoint_finishes(train, tmp_path):
+    train("--save-every 2")
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000003")
+    assert "eval_accuracy" in train("--save-every 2 --steps 2 --resume")[2]
+
+
+def test_the_best_policy_and_the_curves_are_kept_at_each_evaluation(train, tmp_path, monkeypatch):
+    train("--steps 1", "short")
+    scores, plotted = iter([0.1, 0.9, 0.2, 0.3]), []
+    monkeypatch.setattr(cooper, "evaluate", lambda run: ({"eval_accuracy": next(scores)}, []))
+    monkeypatch.setattr("eval.plot_runs", lambda runs, path: plotted.append(path.name))
+    train("--eval-every 1")
+    best = tmp_path / "run/best_policy"
+    assert not changed(tmp_path / "short/policy", best) and changed(tmp_path / "run/policy", best)
+    assert json.loads((best / "notes.json").read_text())["step"] == 1 and plotted.count("curves.png") >= 4
+
+
+def test_stage_two_says_why_it_has_no_pairs(train, monkeypatch, capsys):
+    monkeypatch.setattr("assistant.corrupt", lambda text, rng: text)
+    train("--group-size 64")
+    printed = capsys.readouterr().out
+    assert "no pairs for 3 steps: changing a number gives no negative" in printed and "was not Cooper" in printed
+
+
+def test_repeated_questions_count_once_in_the_held_out_set(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"q{i % 100}", "answer": 1} for i in range(5000)])
+    training, held_out = cooper.training_and_held_out(config.Config("p", data=file))
+    assert len(held_out) == len(set(held_out)) == 10 and len(training) == 4500
+
+
+def test_odd_names_and_terminal_escapes_stay_text(train, tmp_path, capsys):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"\x1b[2J{i}", "answer": 1} for i in range(4)])
+    train(f"--data {file} --steps 1", "x_$A_$B")
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and r"\x1b[2J" in printed and (tmp_path / "x_$A_$B/curves.png").exists()
+
+
+def test_a_damaged_log_is_named_and_a_blank_line_is_harmless(tmp_path):
+    (log := tmp_path / "metrics.jsonl").write_text('{"step": 0}\n\n{"step": 1}\n')
+    assert len(storage.read_log(log)) == 2
+    log.write_text('{"step": 0}\nstep\n')
+    with pytest.raises(ValueError, match="metrics.jsonl, line 2"):
+        storage.read_log(log)

@@ -1,13 +1,16 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import datasets
 import pytest
-from conftest import write_jsonl
+from conftest import ROOT, write_jsonl
 
 import data
-from data import Problem
+import readers
+import verifier
+from records import Problem
 
 ROWS = [("Café’s price, in €?", "007"), ('Say "half";\nthen stop', "1/2"), ("Which?", "None"), ("Sum", "12")]
 CLEAN = [Problem(*row) for row in ROWS]
@@ -74,7 +77,8 @@ def test_published_layouts(tmp_path, record):
         ("a.csv", "question;answer\na;3,5\n", "line 2: is 3,5 a decimal or a list"),
         ("a.csv", "question,answer,answer\na,1,2\n", "names a column twice"),
         ("a.csv", "a,1\n", "found no header"),
-        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: not valid utf-8"),
+        ("a.csv", b"question,answer\na,1\n\x81,2\n", "line 3: not valid utf"),
+        ("a.jsonl", r'{"question": "\ud83d", "answer": 1}', "lone surrogate"),
         ("a.parquet", b"PAR1 and then nothing", "damaged"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
@@ -114,3 +118,73 @@ def test_labelled_layouts(tmp_path):
 def test_a_split_never_divides_a_question():
     train, held_out = data.split_by_question([Problem(str(i % 10), str(i)) for i in range(50)], 0.3, seed=0)
     assert len(held_out) == 15 and not {p.question for p in train} & {p.question for p in held_out}
+
+
+def layout(name):
+    """layouts/ is model-written, after the layouts of public data sets."""
+    return data.load_problems(str(ROOT / "tests/layouts" / name))
+
+
+@pytest.mark.parametrize(
+    "name, answers",
+    [
+        ("answer_alternatives.json", ["43", "3/8", "5.2e7"]),
+        ("skywork_json_string.parquet", ["43", "3/8"]),
+        ("orz_train.json", ["43", "3/8"]),
+        ("orz_eval.json", ["43", "3/8"]),
+        ("asdiv_nouns.jsonl", ["23", "8"]),
+        ("solution_only.jsonl", ["2500", "318"]),
+        ("nested_list.jsonl", [r"\begin{bmatrix} 1 & 2 \\ 3 & 4 \end{bmatrix}"]),
+        ("columns_as_lists.json", ["2", "4", "6"]),
+        ("hand_typed_latex.jsonl", ["2"]),
+    ],
+)
+def test_stored_references_accept_their_answers(name, answers):
+    for problem, answer in zip(layout(name), answers, strict=True):
+        assert verifier.verify(problem.reference, rf"\boxed{{{answer}}}"), problem
+
+
+@pytest.mark.parametrize("name", ["options_with_letter.jsonl", "options_in_columns.csv", "choices_with_index.jsonl"])
+def test_options_join_the_question_and_the_reference_is_a_letter(name):
+    assert layout(name)[0] == Problem("Which of these is prime?\nA) 21\nB) 23\nC) 25\nD) 27", "B")
+
+
+def test_nothing_is_dropped_or_rounded_in_silence(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
+    assert all(p.system for p in layout("verl_system_prompt.parquet"))
+    stored = datasets.Dataset.from_parquet(str(ROOT / "tests/layouts/verl_question_and_prompt.parquet"))
+    assert layout("verl_question_and_prompt.parquet")[0].question == stored[0]["prompt"][-1]["content"]
+    assert len(layout("one_null_answer.json")) == 2 and "missing, so the row is skipped" in capsys.readouterr().err
+    assert [p.reference for p in layout("float32.parquet")] == ["0.1", "2.3"]
+    assert [p.reference for p in layout("csv_folder")] == ["007", "1.50", "12345678901234567890", "3"]
+    assert len(set(layout("dapo_repeated.parquet"))) == 2
+    examples = data.load_examples(str(ROOT / "tests/layouts/response_list.jsonl"), labelled=False)
+    assert [e.completion for e in examples] == ["it is 2", "it is 3"]
+
+
+@pytest.mark.parametrize("maths, reference", [(True, "4"), (False, r"So \boxed{4}.")])
+def test_problems_and_examples_get_the_same_reference(tmp_path, maths, reference):
+    row = {"question": "q", "answer": r"So \boxed{4}.", "completion": "4", "label": 1}
+    file = write_jsonl(tmp_path / "a.jsonl", [row])
+    for load_rows in data.load_problems, data.load_examples:
+        assert load_rows(file, maths=maths)[0].reference == reference
+
+
+def test_files_and_cells_past_the_limits_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="over the limit of 1,000,000"):
+        load(tmp_path, "a.csv", f"question,answer\n{'x' * 1_000_001},1\n")
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(readers.MAX_FILE + 1)
+    with pytest.raises(ValueError, match="over the limit of 4 GB"):
+        data.load_problems(str(tmp_path / "huge.jsonl"))
+
+
+@pytest.mark.parametrize("name, head, row", [("a.csv", "question,answer\n", "q,1\n"), ("a.json", "[", None)])
+def test_a_limit_does_not_pay_for_the_rest_of_the_file(tmp_path, name, head, row):
+    row = row or '{"question": "q", "answer": 1},'
+    (tmp_path / name).write_text(head + row * (50_000_000 // len(row)))
+    tracemalloc.start()
+    problems = data.load_problems(str(tmp_path / name), limit=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(problems) == 2 and peak < 25e6

@@ -1,5 +1,6 @@
 """The fused loss against float64 autograd of the textbook formula."""
 
+import functools
 import shutil
 
 import grpo_loss
@@ -133,3 +134,40 @@ def test_agrees_with_ligers_triton_kernel(device):
     theirs = triton_grpo_loss(logits, *columns, tokens.advantages, None, 0.7, 0.04, 0.2, 0.2, inplace=False)[0].mean()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, theirs)))
+
+
+@needs_triton
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("fault, cause", [("no compiler", "cannot be built"), ("wrong", "results differ")])
+def test_the_twin_takes_over_if_the_kernel_fails(device, fault, cause, monkeypatch, capsys):
+    def faulty(*arguments, rows=grpo_loss._rows_triton):
+        if fault == "no compiler":
+            raise RuntimeError("Failed to find C compiler")
+        return rows(*arguments) * 1.1
+
+    monkeypatch.setattr(grpo_loss, "_rows_triton", faulty)
+    monkeypatch.setattr(grpo_loss, "_kernel_works", functools.cache(grpo_loss._kernel_works.__wrapped__))
+    hidden, weight, tokens = case(37, torch.float32, 1.0, device)
+    for _ in range(2):
+        loss = grpo_loss.grpo_loss(hidden, weight, tokens, Objective()).loss
+        assert loss.item() == pytest.approx(textbook(hidden, weight, tokens, Objective())[1].item(), rel=1e-4)
+    assert capsys.readouterr().err.count(cause) == 1
+
+
+@needs_triton
+def test_an_edit_to_the_formula_takes_effect(tmp_path):
+    source, right = (ROOT / "kernels/grpo_loss.py").read_text(), "ratio.clamp(1 - objective.clip, 1 + objective.clip)"
+    (tmp_path / "grpo_loss.py").write_text(source.replace(right, "ratio.clamp(1 - objective.clip, 1.28)"))
+    use = "import torch; from grpo_loss import *; one = torch.ones(1); old = (one / 2 / 1.25).log()"
+    use += "; print(grpo_loss(torch.ones(1, 4), torch.ones(2, 4), Tokens(one, one, old), Objective()).loss.item())"
+    assert float(run("-c", use, cwd=tmp_path, env={"TRITON_INTERPRET": "1"})) == pytest.approx(-1.25)  # not -1.2
+
+
+def test_a_frozen_head_costs_no_gradient():
+    hidden, weight = torch.randn(8, 64, requires_grad=True), torch.randn(500, 64)
+    tokens = Tokens(torch.zeros(8, dtype=torch.long), torch.ones(8))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        grpo_loss.grpo_loss(hidden, weight, tokens, Objective()).loss.backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < weight.nbytes
+    plain = grpo_loss.unfused_loss(hidden @ weight.T, tokens, Objective()).loss
+    torch.testing.assert_close(hidden.grad, torch.autograd.grad(plain, hidden)[0])

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from worker import work
 
 import cooper
-import runtime
+import storage
 import verify_rm
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these with CUDA_VISIBLE_DEVICES=""')
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these wit
 
 def wait_for_step(out, step):
     deadline = time.monotonic() + 300
-    while len(runtime.read_log(out / "metrics.jsonl")) <= step:
+    while len(storage.read_log(out / "metrics.jsonl")) <= step:
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
@@ -83,13 +83,13 @@ def test_ranks_share_the_data_order_and_sample_differently(flags, tmp_path):
         "import sys, cooper, runtime, pathlib\n"
         "def spy(run, problems, rng, sample=cooper.sample):\n"
         "    row = {'batch': [p.question for p in problems], 'same': sample(run, run.problems[:1], rng)[0].texts}\n"
-        "    runtime.append_log(pathlib.Path(__file__).with_name(f'{runtime.rank()}.jsonl'), [row])\n"
+        "    storage.append_log(pathlib.Path(__file__).with_name(f'{runtime.rank()}.jsonl'), [row])\n"
         "    return sample(run, problems, rng)\n"
         "cooper.sample = spy\n"
         "cooper.main(sys.argv[1:])\n"
     )
     run(script, *flags, "--prompts-per-step", 9, "--out", tmp_path / "run", processes=2, env={"PYTHONPATH": str(ROOT)})
-    for a, b in zip(*(runtime.read_log(tmp_path / f"{rank}.jsonl") for rank in (0, 1)), strict=True):
+    for a, b in zip(*(storage.read_log(tmp_path / f"{rank}.jsonl") for rank in (0, 1)), strict=True):
         assert len(set(a["batch"] + b["batch"])) == 9 and a["same"] != b["same"]
 
 
@@ -103,8 +103,8 @@ def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
 
     given = f"policy --policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --limit 5".split()
     assert run("eval.py", *given, "--out", tmp_path / "e.jsonl", processes=2).count("pass@8") == 1
-    asked = [row["question"] for row in runtime.read_log(assets / "problems.jsonl")[:5] for _ in range(8)]
-    assert [row["question"] for row in runtime.read_log(tmp_path / "e.jsonl")] == asked
+    asked = [row["question"] for row in storage.read_log(assets / "problems.jsonl")[:5] for _ in range(8)]
+    assert [row["question"] for row in storage.read_log(tmp_path / "e.jsonl")] == asked
 
 
 def test_sigkill_at_random_moments(flags):

@@ -18,7 +18,6 @@ from conftest import ROOT, run
 import cli
 import config
 import eval as evaluation
-import runtime
 import verify_rm
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
@@ -62,7 +61,7 @@ def test_the_docs_quick_commands_print_what_the_docs_show():
 
 def test_the_glossary_has_every_metric(flags, tmp_path):
     run("examples/own_rule.py", *flags, "--out", tmp_path, env={"PYTHONPATH": str(ROOT)})
-    logged = {key for row in runtime.read_log(tmp_path / "metrics.jsonl") for key in row}
+    logged = {key for row in storage.read_log(tmp_path / "metrics.jsonl") for key in row}
     assert "rm_loss" in logged and not [key for key in logged if f"`{key}`" not in DOCS]
 
 

@@ -5,7 +5,7 @@ import transformers
 from conftest import write_jsonl
 
 import cooper
-import runtime
+import storage
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,7 +15,7 @@ def test_one_step_of_a_real_policy(assets, tmp_path):
     given = f"--policy {NAME} --reward-model {assets}/rm --data {write_jsonl(tmp_path / 'a.jsonl', rows)}"
     given += " --steps 1 --prompts-per-step 2 --group-size 4 --max-new-tokens 12 --eval-samples 1 --warmup 0"
     cooper.main([*given.split(), "--out", str(tmp_path / "run")])
-    last = runtime.read_log(tmp_path / "run/metrics.jsonl")[-1]
+    last = storage.read_log(tmp_path / "run/metrics.jsonl")[-1]
     assert last["kl"] == 0 and last["grad_norm"] > 0 and 0.01 < last["entropy"] < 5
     before, after = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).lm_head.weight

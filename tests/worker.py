@@ -10,8 +10,9 @@ from conftest import make_lm, make_rm
 
 import grpo
 import runtime
+import sampler
 import verify_rm
-from data import Example
+from records import Example
 
 
 def work():
@@ -24,7 +25,7 @@ def work():
                 torch.cat([p.grad.flatten() for p in learners[name].parameters])
             )
         )
-    groups = grpo.rollout(reference, ["1", "What is 2 + 3 ?", "ok ok"], 3, grpo.Sampling(12), seed=0)
+    groups = sampler.rollout(reference, ["1", "What is 2 + 3 ?", "ok ok"], 3, sampler.Sampling(12), seed=0)
     advantages = torch.tensor([[1.0, -2, 0.5], [-1, 0.3, 2], [0.2, 1, -1]])
     pairs = [(Example("1", "1", "1 " * i), Example("1", "1", "2")) for i in (1, 2, 5)]
     for count in 3, 1:  # uneven shares; then a rank with nothing

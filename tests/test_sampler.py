@@ -1,0 +1,238 @@
+"""Prompts, and the three engines against each model's own plain forward pass."""
+
+import collections
+
+import pytest
+import torch
+from conftest import WORDS, KeepGradients, make_lm, make_model, make_tokenizer
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cli
+import decoding
+import grpo
+import runtime
+import sampler
+import verifier
+from grpo import Objective
+from sampler import Prompting, Sampling
+
+QUESTIONS = ["What is 1 + 2 + 3 + 0 ?", "1", "", "What is 2 ?"]
+CHAT = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
+
+
+def plain_logits(lm, ids):
+    return lm.model(runtime.tensor([ids])).logits[0]
+
+
+@pytest.fixture(autouse=True)
+def in_fp32(monkeypatch):
+    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
+
+
+@pytest.mark.parametrize("kind, options", [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 4})])
+@pytest.mark.parametrize("engine", ["loop", "graph"])
+def test_padded_cached_decoding_equals_plain_decoding(kind, options, engine, monkeypatch):
+    """Follow the sampler's logits at every token, as rows finish and leave and the cache grows."""
+    lm, seen, draw = make_lm(kind, **options), [], sampler.draw
+
+    def scripted(logits, *rest):  # row 0 stops at once and row 1 later; the others never do
+        seen.append(logits[-1])
+        tokens = draw(logits, *rest).clamp(min=4)
+        tokens[0] *= len(seen) not in (1, 12)
+        return tokens
+
+    monkeypatch.setattr(sampler, "draw", scripted)
+    groups = sampler.rollout(lm, QUESTIONS, 1, Sampling(80, engine=engine), seed=0)
+    assert [(len(g.completions[0]), g.finished[0]) for g in groups] == [(1, True), (12, True), (80, False), (80, False)]
+    expected = plain_logits(lm, groups[-1].prompt + groups[-1].completions[0])[len(groups[-1].prompt) - 1 : -1]
+    torch.testing.assert_close(torch.stack(seen), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("engine", sampler.ENGINES)
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_samples_follow_the_tempered_distribution_whatever_the_checkpoint_says(engine, top_p):
+    lm, n = make_lm(vocab_size=200, initializer_range=0.1), 1000
+    lm.model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=5.0)
+    state = torch.get_rng_state()
+    (group,) = sampler.rollout(lm, ["What is 1 ?"], n, Sampling(1, 0.7, top_p, 500, engine), seed=0)
+    assert torch.equal(state, torch.get_rng_state())
+    probs, order = (plain_logits(lm, group.prompt)[-1] / 0.7).softmax(-1).sort(descending=True)
+    probs = probs[: int((probs.cumsum(0) < top_p).sum()) + 1]
+    counts = collections.Counter(c[0] for c in group.completions)
+    observed = torch.tensor([counts[token] for token in order.tolist()[: len(probs)]]).cumsum(0) / n
+    distance = (observed - (probs / probs.sum()).cumsum(0).cpu()).abs().max()
+    assert observed[-1] == 1 and distance < 1.63 / n**0.5  # Kolmogorov-Smirnov at 1%
+    assert max(counts) >= len(WORDS) and group.texts[group.completions.index([max(counts)])] == ""
+
+
+def test_all_engines_decode_alike_and_leave_the_model_trainable():
+    lm = make_lm()
+    loop, continuous, graph = (sampler.rollout(lm, QUESTIONS, 3, Sampling(20, 0, 1, 5, e), 0) for e in sampler.ENGINES)
+    assert loop == continuous == graph and lm.graph_works
+    assert cli.sampler_option().metadata["choices"] == sampler.ENGINES
+    assert (
+        grpo.update_policy(lm, make_lm(), KeepGradients(lm.model), loop, torch.ones(4, 3), Objective(), 64)["kl"] == 0
+    )
+
+
+def test_partial_results_of_continuous_batching_are_an_error(monkeypatch):
+    lm = make_lm()
+    monkeypatch.setattr(lm.model, "generate_batch", lambda *a, **k: {})
+    with pytest.raises(ValueError, match="lost requests"):
+        sampler.rollout(lm, QUESTIONS, 1, Sampling(4, engine="continuous"), 0)
+
+
+def test_the_sampler_keeps_few_rows_in_flight():
+    lm, rows = make_lm(), []
+    lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(len(ids[0])))
+    sampler.rollout(lm, ["1"], 50, Sampling(3, batch=7), 0)
+    assert rows[0] == 1 and max(rows) == 7
+
+
+def test_stops_on_a_second_eos_id():
+    (group,) = sampler.rollout(make_lm(eos_token_id=[0, 3], initializer_range=0.02), ["1"], 40, Sampling(200), 0)
+    assert {c[-1] for c in group.completions} == {0, 3} and all(group.finished)
+    assert not any({0, 3} & set(c[:-1]) for c in group.completions) and "<end>" not in "".join(group.texts)
+
+
+@pytest.mark.parametrize("template", [None, "{{ bos_token }} {{ messages[0].content }} ok"])
+def test_exactly_one_bos(template):
+    lm = sampler.LanguageModel(make_lm().model, make_tokenizer(chat_template=template))
+    (group,) = sampler.rollout(lm, ["What"], 1, Sampling(1), 0)  # evaluation comes through here too
+    assert group.prompt == [1, WORDS.index("What")] + [WORDS.index("ok")] * bool(template)
+
+
+def say(monkeypatch, lm, text):
+    """Make the model say this, and then "ok" for ever."""
+    script = iter(lm.tokenizer.encode(text, add_special_tokens=False))
+    monkeypatch.setattr(sampler, "draw", lambda logits, *_: runtime.tensor([next(script, 12)] * len(logits)))
+
+
+@pytest.mark.parametrize("chat, expected", [(True, "ok 3 <end> What 1 ? <end>"), (False, "<bos> ok 3 What 1 ?")])
+def test_the_system_prompt_and_the_template_reach_the_prompt(chat, expected):
+    lm = sampler.LanguageModel(make_model(), make_tokenizer(chat_template=CHAT))
+    lm.prompting = Prompting("ok", "What {question} ?", chat_template=chat)
+    (group,) = sampler.rollout(lm, ["1"], 1, Sampling(1), 0, systems=["3"])
+    assert lm.spell(group.prompt) == expected
+
+
+def test_a_question_cannot_spell_a_control_token():
+    assert 0 not in make_lm().encode("1 <eos> 2")
+
+
+@pytest.mark.parametrize("engine", ["loop", "graph"])
+def test_a_stop_text_ends_the_completion_and_is_trained_on(engine, monkeypatch):
+    lm = make_lm()
+    lm.prompting = Prompting(stop=["? What"])
+    say(monkeypatch, lm, "1 ? 2 ? What 3")
+    (group,) = sampler.rollout(lm, ["1"], 1, Sampling(20, engine=engine), 0)
+    assert (group.texts, lm.spell(group.completions[0]), group.finished) == (["1 ? 2"], "1 ? 2 ? What", [True])
+
+
+@pytest.mark.parametrize(
+    "opening, text, status",
+    [
+        ("", "<think> 1 <eos>", "undecided"),
+        ("<think>", "1 <eos>", "undecided"),
+        ("<think>", "2 </think> 1 <eos>", "correct"),
+    ],
+)
+def test_reasoning_is_never_graded(opening, text, status, monkeypatch):
+    tags = ["<think>", "</think>"]
+    tokenizer = make_tokenizer(WORDS + tags, chat_template=CHAT + opening, extra_special_tokens=tags)
+    lm = sampler.LanguageModel(make_model(vocab_size=len(tokenizer)), tokenizer)
+    say(monkeypatch, lm, text)
+    (group,) = sampler.rollout(lm, ["1"], 1, Sampling(20), 0)
+    assert verifier.check("1", group.texts[0]).status == status
+
+
+def test_nan_weights_are_an_error():
+    lm = make_lm()
+    lm.model.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(FloatingPointError, match="NaN"):
+        sampler.rollout(lm, ["1"], 1, Sampling(4), 0)
+
+
+# ---- The step that a GPU captures
+
+
+class Operations(TorchDispatchMode):
+    """Records each operation with the shapes of its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.seen.append((operation, [a.shape for a in args if isinstance(a, torch.Tensor)]))
+        return operation(*args, **(kwargs or {}))
+
+    def waits(self):
+        """Those that would make the host wait for a GPU: reading a value, or a shape that depends on values."""
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        return [operation for operation, _ in self.seen if tags & set(operation.tags)]
+
+
+@pytest.fixture(params=[(k, d) for k in ("qwen2", "qwen3", "llama") for d in (torch.float32, torch.bfloat16)], ids=str)
+def lm(request, monkeypatch):
+    kind, dtype = request.param
+    monkeypatch.setattr(runtime, "compute_dtype", lambda: dtype)
+    lm = make_lm(kind, num_attention_heads=4, num_key_value_heads=2, head_dim=4)
+    with torch.no_grad(), runtime.autocast():
+        yield lm
+
+
+def test_a_step_never_waits_and_has_one_shape(lm):
+    decoder = decoding.Graph(lm, list(map(lm.encode, QUESTIONS)), 20)
+    token, traces = decoder.logits.argmax(-1), []
+    decoder.step(token)  # casts the weights
+    for _ in range(10):
+        with Operations() as operations:
+            decoder.step(token)
+        assert not operations.waits()
+        traces.append(operations.seen)
+    assert all(trace == traces[0] for trace in traces)
+    with Operations() as operations:
+        token[0].item()
+    assert operations.waits()
+
+
+def test_a_recorded_step_replays_to_the_loops_greedy_tokens(lm):
+    prompts = list(map(lm.encode, QUESTIONS))
+    loop, graph = decoding.Loop(lm, prompts), decoding.Graph(lm, prompts, 41)
+    token = loop.logits.argmax(-1)
+    graph.step(token)
+    graph.forward = make_fx(lambda: decoding.Graph.forward(graph))()  # from here on, no Python of the model runs
+    graph.lm = None
+    token = loop.step(token).argmax(-1)
+    for _ in range(39):
+        expected, replayed = loop.step(token), graph.step(token)
+        token = expected.argmax(-1)
+        assert torch.equal(replayed.argmax(-1), token)
+    decoding.check_graph(lm, prompts)
+
+
+@pytest.mark.parametrize("fault, cause", [("wrong", "away from the plain forward pass"), ("raises", "cannot capture")])
+def test_the_loop_takes_over_if_the_graph_fails(fault, cause, monkeypatch, capsys):
+    def faulty(self, forward=decoding.Graph.forward):
+        if fault == "raises":
+            raise RuntimeError("cannot capture")
+        return forward(self).roll(1, 1)
+
+    monkeypatch.setattr(decoding.Graph, "forward", faulty)
+    lm = make_lm()
+    loop, *graphs = (sampler.rollout(lm, QUESTIONS, 2, Sampling(9, engine=e), 0) for e in ("loop", "graph", "graph"))
+    assert graphs == [loop, loop] and capsys.readouterr().out.count(cause) == 1
+
+
+def test_the_graph_sees_the_weights_of_today(monkeypatch):
+    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.bfloat16)
+    lm, other, greedy = make_lm(), make_lm(seed=1), Sampling(9, 0, engine="graph")
+    before = sampler.rollout(lm, QUESTIONS, 1, greedy, 0)
+    lm.model.load_state_dict(other.model.state_dict())
+    assert before != sampler.rollout(lm, QUESTIONS, 1, greedy, 0) == sampler.rollout(other, QUESTIONS, 1, greedy, 0)
+
+
+def test_attention_avoids_cudnn():
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
