@@ -66,6 +66,8 @@ def write_negatives(
     at_once = TRIES if isinstance(helper, LocalModel) and TRIES * len(positives) <= helper.batch else 1
     for _ in range(TRIES // at_once):
         pending = [i for i, negative in enumerate(negatives) if negative is None] * at_once
+        if not pending:
+            break
         if helper:
             prompts = [fill(REWRITE, positives[i]) for i in pending]
             replies = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))

@@ -117,7 +117,7 @@ def test_defaults_are_those_of_the_authors_example_and_departures_are_listed():
 def test_a_config_means_what_its_flags_mean():
     guarded, plain = config.parse([]), config.parse(["--no-guarded"])
     assert guarded.task == "blind-spot" and guarded.replay and guarded == replace(plain, guarded=True, **config.GUARDS)
-    assert config.Config(guarded=True) == config.parse("--task sums --guarded".split())
+    assert config.Config(task="sums") == config.parse("--task sums".split()) and config.Config(guarded=True).std_floor
     assert config.Config("p", data="d", guarded=True).std_floor == 0.25
     assert config.Config(preset="one-gpu") == config.parse("--preset one-gpu".split())
     with pytest.raises(ValueError, match="--group-size must be"):

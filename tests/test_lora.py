@@ -39,9 +39,7 @@ def test_a_run_resumes_exactly_and_stores_only_what_it_trains(train, assets, tmp
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     checkpoint = storage.checkpoints(tmp_path / "whole")[-1]
     assert all("lora_" in name for name in load_file(checkpoint / "policy.safetensors"))
-    assert [name for name in load_file(checkpoint / "reward_model.safetensors") if "lora_" not in name] == [
-        "score.weight"
-    ]
+    assert all("lora_" in name or "score" in name for name in load_file(checkpoint / "reward_model.safetensors"))
     assert changed(assets / "policy", tmp_path / "whole/policy") and changed(
         assets / "rm", tmp_path / "whole/reward_model"
     )

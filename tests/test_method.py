@@ -32,7 +32,7 @@ class Helper:
         self.left = copy.deepcopy(REWRITES)
 
     def ask(self, prompts, temperature, seed):
-        return [self.left.get(prompt.split('"')[1], ["0"]).pop(0) for prompt in prompts]
+        return [(self.left.get(prompt.split('"')[1]) or ["0"]).pop(0) for prompt in prompts]
 
 
 def group_of(lm, problem, texts):
@@ -51,7 +51,7 @@ def check_a_step(monkeypatch):
     policy, reference, rm = make_lm(), make_lm(seed=1), make_rm()
     groups = [group_of(policy, p, texts) for p, texts in zip(PROBLEMS, TEXTS, strict=True)]
     monkeypatch.setattr(sampler, "rollout", lambda *_: groups)
-    c = config.Config("p", data="d", group_size=3, temperature=0.7, beta=0.3, std_floor=0.4, level_weight=0.5, replay=2)
+    c = config.Config("p", data="d", group_size=3, temperature=0.7, beta=0.3, std_floor=0.6, level_weight=0.5, replay=2)
     learners = {"policy": KeepGradients(policy.model), "reward_model": KeepGradients(rm.model)}
     run = cooper.Run(c, verifier.check, policy, reference, rm, Helper(), learners, PROBLEMS, [], [], [EARLIER])
     cooper.cooper_step(run, PROBLEMS, random.Random(0))
@@ -68,8 +68,8 @@ def check_a_step(monkeypatch):
     losses = []
     for p, group in zip(PROBLEMS, groups, strict=True):
         rewards = torch.stack([logit(p.question, p.reference, text) for text in group.texts]).sigmoid().detach()
-        assert 0 < rewards.std() < 0.4
-        for ids, advantage in zip(group.completions, (rewards - rewards.mean()) / 0.4, strict=True):
+        assert 0 < rewards.std() < 0.6
+        for ids, advantage in zip(group.completions, (rewards - rewards.mean()) / 0.6, strict=True):
             mine = logp(policy, group.prompt, ids)
             drift = logp(reference, group.prompt, ids).detach() - mine
             losses.append(-advantage * mine + 0.3 * (drift.exp() - drift - 1))

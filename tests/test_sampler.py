@@ -18,7 +18,7 @@ from grpo import Objective
 from sampler import Prompting, Sampling
 
 QUESTIONS = ["What is 1 + 2 + 3 + 0 ?", "1", "", "What is 2 ?"]
-CHAT = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
+CHAT = "{% for m in messages %}{{ m.content }} is {% endfor %}"
 
 
 def plain_logits(lm, ids):
@@ -39,7 +39,8 @@ def test_padded_cached_decoding_equals_plain_decoding(kind, options, engine, mon
     def scripted(logits, *rest):  # row 0 stops at once and row 1 later; the others never do
         seen.append(logits[-1])
         tokens = draw(logits, *rest).clamp(min=4)
-        tokens[0] *= len(seen) not in (1, 12)
+        if len(seen) in (1, 12):
+            tokens[0 if len(seen) == 1 else -3] = 0
         return tokens
 
     monkeypatch.setattr(sampler, "draw", scripted)
@@ -109,7 +110,7 @@ def say(monkeypatch, lm, text):
     monkeypatch.setattr(sampler, "draw", lambda logits, *_: runtime.tensor([next(script, 12)] * len(logits)))
 
 
-@pytest.mark.parametrize("chat, expected", [(True, "ok 3 <end> What 1 ? <end>"), (False, "<bos> ok 3 What 1 ?")])
+@pytest.mark.parametrize("chat, expected", [(True, "ok 3 is What 1 ? is"), (False, "<bos> ok 3 What 1 ?")])
 def test_the_system_prompt_and_the_template_reach_the_prompt(chat, expected):
     lm = sampler.LanguageModel(make_model(), make_tokenizer(chat_template=CHAT))
     lm.prompting = Prompting("ok", "What {question} ?", chat_template=chat)
@@ -209,7 +210,8 @@ def test_a_recorded_step_replays_to_the_loops_greedy_tokens(lm):
     for _ in range(39):
         expected, replayed = loop.step(token), graph.step(token)
         token = expected.argmax(-1)
-        assert torch.equal(replayed.argmax(-1), token)
+        behind = expected.amax(-1) - expected.gather(1, replayed.argmax(-1, keepdim=True))[:, 0]
+        assert behind.max() <= (0.05 if expected.dtype == torch.bfloat16 else 0)  # rounding may break a near tie
     decoding.check_graph(lm, prompts)
 
 

@@ -179,11 +179,11 @@ def test_a_multimodal_model_keeps_its_pad_id_on_its_text_config(tmp_path):
 
 
 def test_with_no_judge_an_unreadable_reference_makes_nothing_wrong(tmp_path):
-    cases = [("1", "#### 1"), ("1", "#### 2"), ("1", "hmm"), ("XIV", "#### 14"), ("see page 3 of the book", "hmm")]
+    cases = [("1", "#### 1"), ("1", "#### 2"), ("1", "I do not know."), ("XIV", "#### 14"), ("see the book", "")]
     file = write_jsonl(tmp_path / "in.jsonl", [asdict(Example("q", *case)) for case in cases])
     verify_rm.main(f"label --data {file} --out {tmp_path}/out.jsonl".split())
     kept = [(row["reference"], row["completion"], row["label"]) for row in storage.read_log(tmp_path / "out.jsonl")]
-    assert kept == [("1", "#### 1", True), ("1", "#### 2", False), ("1", "hmm", False)]
+    assert kept == [("1", "#### 1", True), ("1", "#### 2", False), ("1", "I do not know.", False)]
 
 
 def test_a_busy_or_unwritable_output_is_refused_before_the_work(assets, tmp_path):
