@@ -44,6 +44,14 @@ def script(name: str) -> str:
     return f"python -m {__package__}.{name}" if __package__ else f"python {name}.py"
 
 
+def started_as() -> list[str]:
+    """What stood between `python` and the flags of this very command."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if __package__ and spec and spec.parent == __package__:
+        return ["-m", spec.name.removesuffix(".__main__")]
+    return sys.argv[:1]
+
+
 # ---- Settings that several commands share
 
 
@@ -114,8 +122,8 @@ class Parser(argparse.ArgumentParser):
 
 def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str, Any]:
     """The fields of the dataclass `config` that `argv` sets."""
-    started = Path(sys.argv[0])
-    prog = script(started.stem) if __package__ and started.parent == Path(__file__).parent else started.name
+    started = started_as()
+    prog = " ".join(["python", *started]) if started[0] == "-m" else Path(started[0]).name
     prog = f"{prog} {command}".strip()
     parser = Parser(prog, description=config.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     fields = sorted(dataclasses.fields(config), key=lambda field: field.kw_only is True)  # the shared ones last

@@ -119,7 +119,8 @@ class RunLog:
         if runtime.launched_with_others():
             launch = ["torchrun", "--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1")]
         more = [] if self.config.out else ["--out", str(self.out)]
-        command = shlex.join([*launch, *sys.argv, *more, *([] if self.config.resume else ["--resume"])])
+        more += [] if self.config.resume else ["--resume"]
+        command = shlex.join([*launch, *cli.started_as(), *sys.argv[1:], *more])
         several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
         return command + ("   # on each node, with your rendezvous flags" if several_nodes else "")
 

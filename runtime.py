@@ -31,6 +31,7 @@ T = TypeVar("T")
 ADAM_KEYS = "step", "exp_avg", "exp_avg_sq"
 MAX_SKIPS_IN_A_ROW = 5
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
+GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 2048, 512  # per micro-batch, by default
 THINK_TAGS = "<think>", "</think>"
 
 # cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
@@ -203,7 +204,7 @@ def micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def default_token_budget() -> int:
-    return 2048 if torch.cuda.is_available() else 512
+    return GPU_TOKEN_BUDGET if torch.cuda.is_available() else CPU_TOKEN_BUDGET
 
 
 def pretrained(loader: Any, name: str, **options: Any) -> Any:

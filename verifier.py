@@ -332,6 +332,7 @@ def __getattr__(name: str) -> Any:
 
 if __name__ == "__main__":
     if len(sys.argv) != 3:
-        sys.exit("usage: python verifier.py REFERENCE COMPLETION")
+        script = f"-m {__package__}.verifier" if __package__ else "verifier.py"
+        sys.exit(f"usage: python {script} REFERENCE COMPLETION")
     verdict = check(sys.argv[1], sys.argv[2])
     print(f"{verdict.status}: {verdict.reason} (answer: {verdict.answer})")

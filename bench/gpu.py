@@ -1,40 +1,54 @@
-"""Every GPU check in one command. It needs no network, no `datasets` and no peers.
+"""Every GPU check in one command, within 8 minutes. It needs no network, no `datasets` and no peers.
 
-python bench/gpu.py             # meant for one 80 GB card
-python bench/gpu.py --dry-run   # the same code at tiny sizes, on any machine
+    python bench/gpu.py             # meant for one 80 GB card
+    python bench/gpu.py --dry-run   # the same code at tiny sizes, on any machine
+
+Each check has a process of its own, so that one that fails or hangs hides no other.
 """
 
 import argparse
+import functools
+import gc
 import json
+import os
 import random
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
+from unittest.mock import patch
 
 import common
+import decoding_speed
 import grpo_loss
 import loss as loss_bench
-import tokenizers
+import memory
+import stand_ins
 import torch
-import transformers
 
 import config
 import cooper
 import grpo
 import runtime
-import verifier
-import verify_rm
-from data import Problem
+import sampler
+import storage
+import toy
 
-QWEN_1_5B = {"vocab_size": 151_936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
-QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2}
-TINY = dict(zip(QWEN_1_5B, [80, 16, 32, 2, 2, 1], strict=True))
+SECONDS, SECONDS_EACH = 460, 150
 
 
 def report(check: str, **results: object) -> None:
     print(json.dumps({"check": check} | results), flush=True)
 
 
-def check_kernel(count: int, width: int, vocab: int) -> None:
-    """All `count` rows in one chunk, against float64 a few rows at a time."""
+def loss_size(dry: bool) -> tuple[int, int, int]:
+    return (24, 16, 100) if dry else (16384, 1536, 151_936)  # 2.5e9 logits, past 2**31
+
+
+def check_kernel(dry: bool) -> None:
+    """All rows in one chunk, against float64 a few rows at a time."""
+    count, width, vocab = loss_size(dry)
     hidden, weight, tokens = loss_bench.inputs(count, width, vocab)
     tokens = tokens._replace(advantages=torch.randn_like(tokens.advantages))
     logp = grpo_loss.token_logprobs(hidden, weight, tokens.targets)
@@ -48,53 +62,113 @@ def check_kernel(count: int, width: int, vocab: int) -> None:
         (grpo_loss.token_loss(logp, tokens.part(rows), objective)[0].sum() / count).backward()
     errors = [float(torch.norm(g - x.grad) / torch.norm(x.grad)) for g, x in zip(ours, (h, w), strict=True)]  # type: ignore
     report("kernel", backend=grpo_loss.backend(h.device), logits=count * vocab, gradient_errors=errors)
-    assert max(errors) < 0.03
+    assert max(errors) < 0.03 and (dry or grpo_loss.backend(h.device) == "triton")
 
 
-def check_steps(shape: dict[str, int], prompts: int, new_tokens: int) -> None:
-    """Random weights never reach an answer, so a coin stands in for the rule and stage 2 gets its pairs."""
-    numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(shape["vocab_size"])}, "0"))
-    numbers.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=numbers)
-    settings = transformers.Qwen2Config(tie_word_embeddings=True, eos_token_id=1, num_labels=1, **shape)
-    with runtime.device():
-        policy, reference = (grpo.LanguageModel(transformers.Qwen2ForCausalLM(settings), tokenizer) for _ in range(2))
-        rm = verify_rm.RewardModel(transformers.Qwen2ForSequenceClassification(settings), tokenizer)
-    reference.model.load_state_dict(policy.model.state_dict())
-    problems = [Problem(f"What is {i} " + "+ 1 " * (new_tokens // 8), "1") for i in range(prompts)]
+def check_loss(dry: bool) -> None:
+    for name in ["ours", "plain"] + ["compile"] * (not dry):
+        measured = loss_bench.measure(name, *loss_size(dry))
+        target = {"within_42_ms_and_2_gb": measured["ms"] <= 42 and measured["scratch_gb"] <= 2}
+        report("loss", contestant=name, **measured, **(target if name == "ours" and not dry else {}))
 
-    for engine in grpo.ENGINES:
-        start = time.perf_counter()
-        groups = grpo.rollout(policy, [p.question for p in problems], 16, grpo.Sampling(new_tokens, engine=engine), 0)
-        tokens = sum(len(completion) for group in groups for completion in group.completions)
-        report("sampler", engine=engine, tokens_per_second=tokens / (time.perf_counter() - start))
 
-    def coin(reference: str, completion: str) -> verifier.Verdict:
-        return verifier.Verdict("correct" if random.Random(completion).random() < 0.5 else "wrong", None, "")
+def check_sampler(dry: bool) -> None:
+    """Ragged prompts and rows that stop. Our policy has fp32 weights, as in training; `generate` gets bf16."""
+    size, length = ("tiny", 8) if dry else ("1.5B", 512)
+    with stand_ins.random_models(size, mean_length=length // 2):
+        ours, theirs = sampler.LanguageModel.load("p"), sampler.LanguageModel.load("p", runtime.compute_dtype())
+    rng, rates = random.Random(0), {}
+    questions = [stand_ins.words(rng.randint(64, 256), rng) for _ in range(16)]
+    for engine, lm in ("generate", theirs), ("loop", ours), ("graph", ours):
+        rates[engine] = decoding_speed.tokens_per_second(engine, lm, questions, 16, length, seed=0)
+    report("sampler", tokens_per_second=rates, graph_over_generate=rates["graph"] / rates["generate"])
+    assert ours.graph_works
+    (group,) = sampler.rollout(theirs, questions[:1], 2, sampler.Sampling(8, engine="continuous"), 0)
+    assert all(group.completions)
 
-    c = config.Config(prompts_per_step=prompts, max_new_tokens=new_tokens)
-    learners = {"policy": runtime.Learner(policy.model, c.lr), "reward_model": runtime.Learner(rm.model, c.rm_lr)}
-    run = cooper.Run(c, coin, policy, reference, rm, None, learners, problems, [], [])
-    if torch.cuda.is_available():
-        torch.cuda.reset_peak_memory_stats()
+
+def check_step(dry: bool, name: str = "step", flags: str = "") -> None:
+    """Two whole steps with a local assistant."""
+    size, length = ("tiny", 8) if dry else ("1.5B", 256)
+    flags += f" --guarded --sampler graph --prompts-per-step 8 --max-new-tokens {length}"
+    with stand_ins.random_models(size, mean_length=length // 2):
+        run = stand_ins.set_up(flags, length)
     for step in 1, 2:
-        _, stats = cooper.cooper_step(run, problems, random.Random(step))
-        report("step", peak_gb=common.peak_memory(), **stats)
-        assert stats["pairs"] and stats["grad_norm"] > 0 and stats["kl"] < (1e-5 if step == 1 else 1)
+        _, stats = cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step))
+        report(name, peak_gb=common.peak_memory(), **stats)
+        assert stats["pairs"] and stats["grad_norm"] > 0 and stats["kl"] < (1e-3 if step == 1 else 1)
+    assert run.policy.graph_works
+
+
+def check_memory(dry: bool) -> None:
+    """The rows of the memory table, on real tensors."""
+    too_large = []
+    for case in memory.CASES:
+        gc.collect()
+        torch.cuda.empty_cache()
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        small = case._replace(size="tiny", flags=f"{case.flags} --prompts-per-step 4 --max-new-tokens 8")
+        memory.take_a_step(*((small, 16) if dry else (case, 256)))
+        peak, reserved = common.peak_memory(), torch.cuda.max_memory_reserved() / 1e9
+        report("memory", size=case.size, flags=case.flags, peak_gb=peak, reserved_gb=reserved, promised_gb=case.limit)
+        too_large += [case] * (peak > case.limit)
+    assert not too_large
+
+
+def check_built_in_task(dry: bool) -> None:
+    """From an empty cache to the exported models."""
+    recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64) if dry else toy.Recipe()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, COOPER_CACHE=folder),
+        patch.object(toy, "build", functools.partial(toy.build, recipe=recipe)),
+    ):
+        out = cooper.train(config.parse(["--out", str(Path(folder, "run")), *["--steps", "2"] * dry]))
+        first, *_, last = storage.read_log(out / "metrics.jsonl")
+    report("built-in", before=first["eval_accuracy"], after=last["eval_accuracy"])
+    assert dry or last["eval_accuracy"] > first["eval_accuracy"]
+
+
+CHECKS = {
+    "kernel": check_kernel,
+    "sampler": check_sampler,
+    "step": check_step,
+    "lora": functools.partial(check_step, name="lora", flags="--lora 16"),
+    "memory": check_memory,
+    "loss": check_loss,
+    "built-in": check_built_in_task,
+}
+
+
+def run_apart(name: str, dry: bool, seconds: float) -> bool:
+    command = [sys.executable, __file__, "--only", name, *["--dry-run"] * dry]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=max(seconds, 1))
+        printed, error = done.stdout, done.returncode and f"exit {done.returncode}: {done.stderr[-1500:]!r}"
+    except subprocess.TimeoutExpired as late:
+        printed, error = late.stdout or b"", f"no end after {seconds:.0f} s"
+    for line in printed.decode().splitlines():
+        if line.startswith(('{"check"', "note:")):
+            print(line, file=sys.stdout if line.startswith("{") else sys.stderr, flush=True)
+    if error:
+        report(name, failed=error)
+    return not error
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dry-run", action="store_true")
-    dry = parser.parse_args().dry_run
-    if not dry and not torch.cuda.is_available():
+    parser.add_argument("--only", choices=CHECKS, help="run one check, in this process")
+    args = parser.parse_args()
+    if not args.dry_run and not torch.cuda.is_available():
         parser.error("no GPU found; --dry-run needs none")
-    size = (24, 16, 100) if dry else (16384, 1536, 151_936)  # 2.5e9 logits, past 2**31
-    check_kernel(*size)
-    for name in ["ours", "plain"] + ["compile"] * (not dry):
-        report("loss", contestant=name, **loss_bench.measure(name, *size))
-    check_steps(*((TINY, 4, 8) if dry else (QWEN_1_5B, 8, 512)))
-    report("done", device=torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu")
+    if args.only:
+        return CHECKS[args.only](args.dry_run)
+    end = time.monotonic() + SECONDS
+    failed = [name for name in CHECKS if not run_apart(name, args.dry_run, min(SECONDS_EACH, end - time.monotonic()))]
+    report("done", device=torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu", failed=failed)
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Forward and backward of the GRPO loss, from hidden states, against TRL, Liger and plain PyTorch.
 
-On a GPU it runs 16,384 x 1,536 x 151,936 in bf16 and adds torch.compile. Scratch is the peak memory
-beyond the inputs and their gradients.
+On a GPU it runs 16,384 x 1,536 x 151,936 on bf16 states and an fp32 head, as training does, and adds
+torch.compile. Scratch is the peak memory beyond the inputs and their gradients.
 """
 
 import argparse
@@ -23,7 +23,8 @@ OBJECTIVE = Objective()
 
 def plain(hidden: Tensor, weight: Tensor, tokens: Tokens) -> Tensor:
     """Autograd through all the logits. It computes no entropy, which only helps it."""
-    logp = -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), tokens.targets, reduction="none")
+    logits = hidden @ weight.to(hidden.dtype).T
+    logp = -torch.nn.functional.cross_entropy(logits.float(), tokens.targets, reduction="none")
     return grpo_loss.token_loss(logp, tokens, OBJECTIVE)[0].mean()
 
 
@@ -33,7 +34,9 @@ def contestant(name: str) -> Callable[[Tensor, Tensor, Tokens], Tensor]:
 
         def trl(hidden: Tensor, weight: Tensor, tokens: Tokens) -> Tensor:
             options = (1.0, utils._CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("log_probs", "entropy"))  # as GRPOTrainer
-            logp = utils._ChunkedLogProbFunction.apply(hidden, weight, None, tokens.targets, *options)[0]
+            logp = utils._ChunkedLogProbFunction.apply(hidden, weight.to(hidden.dtype), None, tokens.targets, *options)[
+                0
+            ]
             return grpo_loss.token_loss(logp, tokens, OBJECTIVE)[0].mean()
 
         return trl
@@ -46,19 +49,19 @@ def contestant(name: str) -> Callable[[Tensor, Tensor, Tokens], Tensor]:
             ids, advantages = tokens.targets.view(shape), tokens.advantages.view(shape)[:, 0]
             ref = tokens.ref_logprobs.view(shape)  # type: ignore[union-attr]
             rows, mask = hidden.view(*ids.shape, -1), torch.ones_like(ids)
-            return module(rows, weight, ids, mask, advantages, ref_per_token_logps=ref)[0]
+            return module(rows, weight.to(rows.dtype), ids, mask, advantages, ref_per_token_logps=ref)[0]
 
         return liger
     if name == "ours":
         return lambda hidden, weight, tokens: grpo_loss.grpo_loss(hidden, weight, tokens, OBJECTIVE).loss
-    return torch.compile(plain) if name == "compile" else plain
+    return torch.compile(plain, dynamic=False) if name == "compile" else plain
 
 
 def inputs(count: int, width: int, vocab: int) -> tuple[Tensor, Tensor, Tokens]:
     torch.manual_seed(0)
     with runtime.device():
         hidden = torch.randn(count, width, dtype=runtime.compute_dtype()).requires_grad_()
-        weight = torch.randn(vocab, width, dtype=runtime.compute_dtype()).mul_(width**-0.5).requires_grad_()
+        weight = torch.randn(vocab, width).mul_(width**-0.5).requires_grad_()
         return (
             hidden,
             weight,
@@ -68,13 +71,16 @@ def inputs(count: int, width: int, vocab: int) -> tuple[Tensor, Tensor, Tokens]:
 
 def measure(name: str, count: int, width: int, vocab: int) -> dict[str, float]:
     function, on_gpu = contestant(name), torch.cuda.is_available()
-    function(*inputs(8, 8, 8)).backward()  # lazy imports
+    if not on_gpu:  # where the peak cannot be reset, a tiny pass does the lazy imports
+        function(*inputs(8, 8, 8)).backward()
     hidden, weight, tokens = inputs(count, width, vocab)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     before, times = common.peak_memory(), []
     for _ in range(6 if on_gpu else 1):  # on a GPU the first pass compiles
         hidden.grad = weight.grad = None
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()  # so that compiling does not count
         start = time.perf_counter()
         (loss := function(hidden, weight, tokens)).backward()
         value = loss.item()  # waits for the GPU

@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="gsm8k", help="problems; the docs' figures use a file of MAWPS")
     parser.add_argument("--policy", default=common.SMALL_MODEL)
-    parser.add_argument("--peers", nargs="+", default=["trl-8"], help="trl-MICROBATCH[-recompute]")
+    parser.add_argument("--peers", nargs="+", default=["trl-2", "trl-8"], help="trl-MICROBATCH[-recompute]")
     parser.add_argument("--ours", default="", help="more flags for cooper.py")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", help=argparse.SUPPRESS)
@@ -93,8 +93,8 @@ def main() -> None:
         print(json.dumps({"seconds": seconds, "ms_per_token": 1000 * seconds / tokens, "gb": common.peak_memory()}))
         return
     medians = common.take_turns(["ours", *args.peers], args.repeats)
-    fastest = medians[min(args.peers, key=lambda name: medians[name]["ms_per_token"])]
-    speedup, memory = (fastest["ms_per_token"] / medians["ours"]["ms_per_token"], medians["ours"]["gb"] / fastest["gb"])
+    speedup = min(medians[name]["ms_per_token"] for name in args.peers) / medians["ours"]["ms_per_token"]
+    memory = medians["ours"]["gb"] / min(medians[name]["gb"] for name in args.peers)
     print(json.dumps({"speedup": speedup, "memory_ratio": memory} | medians))
 
 

@@ -11,18 +11,19 @@ import assistant
 import cli
 import grpo
 import runtime
+import sampler
 import toy
 import verifier
 import verify_rm
-from data import Example
+from records import Example
 
 with cli.program():
     folder = toy.build("sums", seed=0)
-    policy, reference = (grpo.LanguageModel.load(str(folder / "policy")) for _ in range(2))
+    policy, reference = (sampler.LanguageModel.load(str(folder / "policy")) for _ in range(2))
     rm = verify_rm.RewardModel.load(str(folder / "reward_model"))
     question, answer, rng = "What is 7 + 4 + 9 ?", "20", random.Random(0)
 
-    (group,) = grpo.rollout(policy, [question], 4, grpo.Sampling(toy.MAX_NEW_TOKENS), seed=0)
+    (group,) = sampler.rollout(policy, [question], 4, sampler.Sampling(toy.MAX_NEW_TOKENS), seed=0)
     examples = [Example(question, answer, text) for text in group.texts]
     rewards = torch.tensor([rm.score(examples)])
     advantages = grpo.group_advantages(rewards)

@@ -1,33 +1,63 @@
-"""The rule verifier and a VerifyRM as reward functions in TRL's GRPOTrainer. The RM stays frozen here.
+"""The whole of Cooper inside TRL's GRPOTrainer, on one process. TRL does stage 1, and the reward function stage 2.
 
-PYTHONPATH=. python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT
+PYTHONPATH=. python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT [ASSISTANT]
 """
 
+import random
 import sys
+from pathlib import Path
 from typing import Any
 
 import datasets
 import torch
+import transformers
 import trl
 
+import assistant
 import data
+import runtime
+import storage
 import verifier
-from verify_rm import RewardModel
+from verify_rm import Example, RewardModel, contrastive_update
 
-policy, reward_model, problems, out = sys.argv[1:]
+STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
+policy, reward_model, problems, out, *helper_name = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(policy)
+helper = assistant.load(helper_name[0], 2 * MAX_NEW_TOKENS) if helper_name else None
 rm = RewardModel.load(reward_model)
+learner, rng = runtime.Learner(rm.model, lr=1e-5), random.Random(0)
 
 
-def rule_reward(completions: list[str], reference: list[str], **_: Any) -> list[float]:
-    return [float(verifier.verify(*pair)) for pair in zip(reference, completions, strict=True)]
+def rm_reward(question: list, reference: list, completions: list, completion_ids: list, **_: Any) -> list[float]:
+    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]  # plain, or a chat
+    examples = list(map(Example, question, reference, texts))
+    scores = rm.score(examples)  # the policy gets the scores from before the RM's update
+    if trainer.model.training:  # evaluation never trains the RM
+        stage_2([e for e, ids in zip(examples, completion_ids, strict=True) if ids[-1] == tokenizer.eos_token_id])
+    return scores
 
 
-def rm_reward(prompts: list[str], completions: list[str], reference: list[str], **_: Any) -> list[float]:
-    return rm.score([data.Example(*triple) for triple in zip(prompts, reference, completions, strict=True)])
+def stage_2(finished: list[Example]) -> None:
+    accepted = [e for e in finished if verifier.verify(e.reference, e.completion)]
+    rng.shuffle(accepted)
+    positives = list({e.question: e for e in accepted}.values())  # a random one for each question
+    negatives = assistant.write_negatives(helper, positives, rng)
+    pairs = [(positive, negative) for positive, negative in zip(positives, negatives, strict=True) if negative]
+    with torch.enable_grad():
+        print("stage 2:", contrastive_update(rm, learner, pairs))
 
 
-rows = [{"prompt": p.question, "reference": p.reference} for p in data.load_problems(problems, split="train")]
+def as_dataset(rows: list[data.Problem]) -> datasets.Dataset:
+    prompts = [[{"role": "user", "content": p.question}] if tokenizer.chat_template else p.question for p in rows]
+    columns = {"prompt": prompts, "question": [p.question for p in rows], "reference": [p.reference for p in rows]}
+    return datasets.Dataset.from_dict(columns)
+
+
+training, held_out = map(as_dataset, data.split_by_question(data.load_problems(problems, split="train"), 0.01, seed=0))
 settings = trl.GRPOConfig(
-    out, max_steps=2, logging_steps=1, max_completion_length=32, use_cpu=not torch.cuda.is_available()
+    out, max_steps=STEPS, max_completion_length=MAX_NEW_TOKENS, logging_steps=1, use_cpu=not torch.cuda.is_available()
 )
-trl.GRPOTrainer(policy, [rule_reward, rm_reward], settings, datasets.Dataset.from_list(rows)).train()
+trainer = trl.GRPOTrainer(policy, rm_reward, settings, training, held_out, tokenizer)
+trainer.train()
+trainer.evaluate()
+storage.export(rm.model, rm.tokenizer, Path(out, "reward_model"))

@@ -1,13 +1,11 @@
-"""The installed `cooper` command. The wheel holds the flat scripts in cooper_rl/, beside this file."""
+"""The installed `cooper` command, and `python -m cooper_rl`."""
 
 import sys
-from pathlib import Path
+
+from cooper_rl import cooper
 
 
 def main() -> None:
-    sys.path.insert(0, str(Path(__file__).parent))  # for this process only, so `data` and `eval` stay private
-    import cooper
-
     cooper.main(sys.argv[1:])
 
 

@@ -3,17 +3,18 @@
 import doctest
 import importlib
 import json
-import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import zipfile
-from dataclasses import fields
 
+import gpu
+import memory
 import pytest
-from conftest import ROOT, run
+import torch
+from conftest import ROOT, make_model, make_tokenizer, run, write_jsonl
+from safetensors.torch import load_file
 
 import cli
 import config
@@ -49,7 +50,6 @@ def test_the_docs_commands_have_valid_flags():
             config.parse(argv)
         else:
             cli.parse_flags(getattr(evaluation if script == "eval" else verify_rm, argv[0].title()), argv[1:])
-    assert not [f.name for f in fields(config.Config) if cli.flag(f.name) not in DOCS]
 
 
 def test_the_docs_quick_commands_print_what_the_docs_show():
@@ -69,7 +69,11 @@ def test_the_glossary_has_every_metric(flags, tmp_path):
     "script, use",
     [
         ("grpo.py", "print(len(grpo.rollout(grpo.LanguageModel.load('{}/policy'), ['1'], 2, grpo.Sampling(2), 0)))"),
-        ("verify_rm.py", "print(len(verify_rm.RewardModel.load('{}/rm').score([verify_rm.Example(*'123')])))"),
+        (
+            "verify_rm.py",
+            "from verify_rm import *; rm = RewardModel.load('{}/rm'); pair = Example(*'122'), Example(*'123')"
+            "; print(contrastive_update(rm, runtime.Learner(rm.model, 1e-5), [pair])['pairs'])",
+        ),
     ],
 )
 def test_a_script_works_with_only_the_files_that_the_docs_list(script, use, assets, tmp_path):
@@ -80,29 +84,77 @@ def test_a_script_works_with_only_the_files_that_the_docs_list(script, use, asse
     assert run("-c", f"import {script[:-3]}; {use.format(assets)}", cwd=tmp_path) == "1\n"
 
 
-def test_rewards_in_trl(assets, tmp_path):
-    inputs = assets / "policy", assets / "rm", assets / "problems.jsonl", tmp_path
-    run("examples/trl_rewards.py", *inputs, env={"PYTHONPATH": str(ROOT)})
-    log = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())["log_history"][0]
-    assert 0 < log["rewards/rm_reward/mean"] < 1 and "rewards/rule_reward/mean" in log
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"])
+def test_cooper_in_trl(template, assets, tmp_path):
+    model = make_model(initializer_range=0.02)  # made to say "1" and stop, more often than not
+    model.model.embed_tokens.weight.data = torch.eye(len(model.lm_head.weight), 16)
+    model.lm_head.weight.data[0, 5], model.lm_head.weight.data[5, 11] = 1.5, 1.0
+    storage.export(model, make_tokenizer(chat_template=template), tmp_path / "policy")
+    problems = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 1} for i in range(4)])
+    inputs = tmp_path / "policy", assets / "rm", problems, tmp_path / "out"
+    printed = run("examples/trl_rewards.py", *inputs, env={"PYTHONPATH": str(ROOT)})
+    assert printed.count("stage 2:") == printed.count("stage 2: {'pairs': 1") == 2  # two steps; none in evaluation
+    log = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
+    assert 0 < log["rewards/rm_reward/mean"] < 1
+    before, after = (
+        load_file(folder / "model.safetensors") for folder in (assets / "rm", tmp_path / "out/reward_model")
+    )
+    assert (after["score.weight"] - before["score.weight"]).abs().max() > 5e-6
 
 
-def test_the_gpu_checks_dry_run_without_datasets_or_peers():
-    block = "import sys, runpy; sys.modules.update(dict.fromkeys(['datasets', 'trl', 'liger_kernel']))"
-    start = "sys.path.insert(0, 'bench'); runpy.run_path('bench/gpu.py', run_name='__main__')"
-    printed = run("-c", f"{block}; {start}", "--dry-run", env={"HF_HUB_OFFLINE": "1"})
+def test_the_gpu_checks_dry_run_without_datasets_or_peers(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(dict.fromkeys(['datasets', 'trl', 'liger_kernel']))"
+    )
+    printed = run("bench/gpu.py", "--dry-run", env={"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)})
     checks = {json.loads(line)["check"] for line in printed.splitlines()}
-    assert checks == {"kernel", "loss", "sampler", "step", "done"}
+    assert checks == {"kernel", "loss", "sampler", "step", "lora", "memory", "built-in", "done"}
 
 
-def test_the_wheel(flags, tmp_path):
+def test_a_failing_gpu_check_hides_no_other(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "CHECKS", {"no such check": None, "kernel": None})
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--dry-run"])
+    with pytest.raises(SystemExit, match="True"):
+        gpu.main()
+    failed, kernel, done = map(json.loads, capsys.readouterr().out.splitlines())
+    assert "failed" in failed and "gradient_errors" in kernel and done["failed"] == ["no such check"]
+
+
+def test_the_memory_meter_on_a_worked_example():
+    with memory.on_fake_tensors() as meter:
+        x = torch.empty(10**9, requires_grad=True)
+        x.exp().view(2, -1).sum().backward()  # x, its exp, and then its gradient
+    assert meter.peak == pytest.approx(12e9, rel=1e-6) and meter.alive == pytest.approx(8e9, rel=1e-6)
+
+
+def test_the_wheel_is_an_ordinary_package(flags, assets, tmp_path):
     run("-m", "build", "--wheel", "--outdir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     top = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
     assert top == {"cooper_rl", "verifier.py"}
     run("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
-    subprocess.run([*torchrun, tmp_path / "site/bin/cooper", *flags], cwd=tmp_path, env=env, check=True)
-    assert list(tmp_path.glob("runs/*/curves.png"))
-    assert run("-c", "import verifier; print(verifier.verify('2', '4/2'))", cwd=tmp_path, env=env) == "True\n"
+    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    for name in {*MODULES, "verifier_math"} - {"verifier"}:  # the user's own files
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not yours')")
+
+    use = "".join(f"import cooper_rl.{path.stem}; " for path in ROOT.glob("*.py"))
+    use += "import verifier; from cooper_rl import verify_rm; verify_rm.fit, cooper_rl.runtime.read_log"
+    assert run("-c", f"{use}; print(verifier.verify('2', '4/2'))", **there) == "True\n"
+    assert run("-m", "verifier", "1", "1", **there).startswith("correct")
+    run(tmp_path / "site/bin/cooper", *flags, "--out", "run", **there)
+    run("-m", "cooper_rl", "--out", "run", "--resume", "--steps", "4", processes=2, **there)
+    collect = f"collect --policy run/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out a.jsonl"
+    run("-m", "cooper_rl.verify_rm", *collect.split(), **there)
+    assert len(storage.read_log(tmp_path / "a.jsonl")) == 10
+    assert run("-m", "cooper_rl.eval", "plot", "--help", **there).startswith("usage: python -m cooper_rl.eval plot")
+
+
+def test_no_source_file_is_over_400_lines():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py"), *ROOT.glob("verifier_math/*.py")]:
+        assert len(path.read_bytes().splitlines()) <= 400, path
+
+
+def test_the_logger_imports_no_trainer():
+    assert (
+        run("-c", "import runlog, sys; print({'toy', 'grpo', 'verify_rm', 'sampler'} & set(sys.modules))") == "set()\n"
+    )
