@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 import cli
 import config
 import eval as evaluation
+import storage
 import verify_rm
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
