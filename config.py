@@ -21,6 +21,8 @@ ONE_GPU: Values = {
     "data": "gsm8k",
     "prompt_template": ASK_FOR_A_BOX,
     "guarded": True,
+    "activation_checkpointing": True,  # keeps a step under 20 GB, and leaves room for larger micro-batches
+    "micro_batch_tokens": 4096,
 }
 PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
     "policy": "Qwen/Qwen2.5-1.5B-Instruct",
@@ -155,6 +157,7 @@ class Config(cli.Samples):
     rm_base: str | None = option(None, "pretrained model to train the RM from (default: the policy)")
     rm_data: str | None = option(None, "labelled completions to train that RM on, and to replay (default: sampled)")
     rm_samples: int = option(8192, "completions to sample and label, with no --rm-data", low=2)
+    rm_judge: bool = option(True, "have the assistant judge them beside the rule, which is slow on a CPU")
     rm_fit_epochs: int = option(3, "passes over the labelled completions", low=1)
     rm_fit_lr: float = option(2e-5, "peak learning rate of those passes", low=0)
     replay: int = option(0, "earlier labelled completions added to each RM update", low=0)

@@ -88,7 +88,7 @@ def load(c: Config, rule: rules.Function) -> Run:
     rules.try_out(rule, problems[0].reference)
     rm_held_out = data.load_examples(c.rm_eval_data, maths=maths) if c.rm_eval_data else []
     labelled = data.load_examples(c.rm_data, split="train", maths=maths) if c.rm_data and needs_labels(c) else []
-    wants_helper = c.reward == "cooper" or (needs_labels(c) and not c.rm_data)
+    wants_helper = c.reward == "cooper" or (needs_labels(c) and c.rm_judge and not c.rm_data)
     helper_name = c.assistant if wants_helper else None
     for name in *source_models(c).values(), helper_name:
         if name and not assistant.is_url(name):
@@ -253,7 +253,7 @@ def sample_and_label(run: Run, folder: Path) -> list[Example]:
 
 def trusted_judge(run: Run, examples: list[Example]) -> assistant.Assistant | None:
     """The assistant, unless it fails where the rule is sure. One that always says no would leave no correct label."""
-    if not run.helper:
+    if not (run.helper and run.config.rm_judge):
         return None
     for status in "correct", "wrong":
         known = [e for e in examples[:1000] if run.rule(e.reference, e.completion).status == status][:16]

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import common  # noqa: F401
-import grpo_loss
 import stand_ins
 import torch
 from torch._subclasses import FakeTensorMode
@@ -70,7 +69,7 @@ class Meter(TorchDispatchMode):
             if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self.known:
                 self.known.add(storage)
                 self.add(storage.nbytes())
-                weakref.finalize(storage, self.add, -storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes()).atexit = False
         return result
 
     def add(self, size: int) -> None:
@@ -87,7 +86,6 @@ def on_fake_tensors() -> Iterator[Meter]:
         stack.enter_context(patch.object(runtime, "device", lambda: torch.device("cpu")))
         stack.enter_context(patch.object(runtime, "total", total))
         stack.enter_context(patch.object(runtime, "default_token_budget", lambda: runtime.GPU_TOKEN_BUDGET))
-        stack.enter_context(patch.object(grpo_loss, "CPU_CHUNK", grpo_loss.GPU_CHUNK))
         stack.enter_context(patch.object(sampler, "has_plain_head", lambda model: True))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda model, *_, **__: model))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))

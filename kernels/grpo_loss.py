@@ -37,7 +37,7 @@ except ImportError:
 
 MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
 BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
-GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time
+GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time: for the kernel, and for the twin, which copies them
 KERNEL_FORMULA = "f56bb121a436"  # `_fingerprint` of the `token_loss` that the kernel spells out
 
 
@@ -177,7 +177,7 @@ class _FusedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         use_kernel = backend(hidden.device) == "triton" and _kernel_works(hidden.device, hidden.dtype, len(weight))
         rows = _rows_triton if use_kernel else _rows_torch
-        chunk = chunk or (GPU_CHUNK if hidden.is_cuda else CPU_CHUNK)
+        chunk = chunk or (GPU_CHUNK if use_kernel else CPU_CHUNK)
         trains_head = wants_grad and weight.requires_grad
         weight = weight.to(hidden.dtype)
         scratch = hidden.new_empty(min(chunk, len(hidden)), len(weight))  # [chunk, V], reused

@@ -58,16 +58,16 @@ def test_a_policy_with_no_correct_answer_stops_with_the_cause(train, tmp_path):
         train(f"--data {file}")
 
 
-@pytest.mark.parametrize("sound", [True, False])
-def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train, tmp_path, monkeypatch, sound):
+@pytest.mark.parametrize("sound, more", [(True, ""), (False, ""), (True, "--no-rm-judge")])
+def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train, tmp_path, monkeypatch, sound, more):
     def reply(prompt):
         said, _, reference = prompt.partition("solution: ")[2].partition("\n\nReference answer: ")
         return "Yes" if not sound or said == reference[:1] else "No"
 
     monkeypatch.setattr(assistant, "load", lambda *_: Says(reply))
-    train("--assistant http://127.0.0.1/v1 --steps 1 --max-new-tokens 1")
+    train(f"--assistant http://127.0.0.1/v1 --steps 1 --max-new-tokens 1 {more}")
     judged = {row["judge"] for row in storage.read_log(tmp_path / "run/rm_recipe/labelled.jsonl")}
-    assert judged == ({True, False} if sound else {None})
+    assert judged == ({True, False} if sound and not more else {None})
 
 
 def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(train, tmp_path, monkeypatch, capsys):
