@@ -37,7 +37,7 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
 }
 PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU}
 
-GUARDS: Values = {"replay": 32, "std_floor": 0.25}
+GUARDS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25}
 GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0}
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 

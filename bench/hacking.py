@@ -48,10 +48,9 @@ CONTROLS = {
 ABLATIONS = {
     "no-replay": "--guarded --replay 0",
     "no-floor": "--guarded --std-floor 0",
-    "mining": "--guarded --mine-negatives",
+    "no-mining": "--guarded --no-mine-negatives",
     "level": "--guarded --level-weight 1",
-    "no-mining": "--guarded --no-mine-negatives",  # this and the next matter with `-- --task sums`
-    "no-level": "--guarded --level-weight 0",
+    "no-level": "--guarded --level-weight 0",  # matters with `-- --task sums`
     "threshold": "--no-guarded --threshold",
     "static-threshold": "--reward static --no-guarded --threshold",
 }
