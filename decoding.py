@@ -129,7 +129,13 @@ class Graph(Loop):
 
 
 def folded_attention(
-    _layer: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scaling: float | None = None, **_: Any
+    _layer: Any,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scaling: float | None = None,
+    **_options: Any,
 ) -> tuple[Tensor, None]:
     """Attention for one token. Query heads that share keys pose as a sequence, so the cache is never repeated."""
     rows, heads, _, size = query.shape  # [B, heads, 1, D]

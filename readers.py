@@ -153,9 +153,12 @@ def text_blocks(source: str, file: BinaryIO) -> Iterator[str]:
 
 
 def encoding_of(raw: bytes) -> str:
-    """Of the encodings that fit, the usual one. Left to choose, the library reads a lone π in UTF-8 as cp1252."""
+    """Of the encodings that fit, the usual one. Left to choose, the library reads a lone π in UTF-8 as cp1252.
+
+    UTF-16 read as bytes starts with NULs, and bytes read as UTF-16 hold no ASCII.
+    """
     fits = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=100.0)
-    names = [fit.encoding for fit in fits if "\0" < min(str(fit), default="") <= "~"]  # no NUL, and some ASCII
+    names = [fit.encoding for fit in fits if "\0" not in str(fit)[:16] and re.search("[!-~]", str(fit))]
     return next((name for name in ["utf_8", "cp1252", *names] if name in names), "utf_8")
 
 

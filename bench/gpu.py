@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
@@ -130,7 +131,7 @@ def check_built_in_task(dry: bool) -> None:
     assert dry or last["eval_accuracy"] > first["eval_accuracy"]
 
 
-CHECKS = {
+CHECKS: dict[str, Callable[[bool], None]] = {
     "kernel": check_kernel,
     "sampler": check_sampler,
     "step": check_step,
