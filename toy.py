@@ -172,7 +172,7 @@ def what_it_showed(reward: str, metrics: list[dict[str, Any]], command: str) -> 
     if reward == "static":
         lines.append(f"To see the same RM retrained alongside the policy:\n  {command}")
     else:
-        lines.append(f"To see the same RM frozen, and the policy hack it:\n  {command} --reward static")
+        lines.append(f"To see the same RM frozen, and the policy hack it:\n  {command} --reward static --no-guarded")
     return "\n".join(lines)
 
 

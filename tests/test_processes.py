@@ -80,7 +80,7 @@ def test_two_nodes_train_and_fail_together(flags, tmp_path):
 def test_ranks_share_the_data_order_and_sample_differently(flags, tmp_path):
     script = tmp_path / "spy.py"
     script.write_text(
-        "import sys, cooper, runtime, pathlib\n"
+        "import sys, cooper, runtime, storage, pathlib\n"
         "def spy(run, problems, rng, sample=cooper.sample):\n"
         "    row = {'batch': [p.question for p in problems], 'same': sample(run, run.problems[:1], rng)[0].texts}\n"
         "    storage.append_log(pathlib.Path(__file__).with_name(f'{runtime.rank()}.jsonl'), [row])\n"
