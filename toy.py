@@ -164,7 +164,7 @@ def what_it_showed(reward: str, metrics: list[dict[str, Any]], command: str) -> 
     best = max((row for row in metrics if "eval_accuracy" in row), key=lambda row: row["eval_accuracy"])
     then, now = (fmean(row["reward"] for row in rows[-10:]) for rows in (metrics[: best["step"] + 1], metrics))
     lost = best["eval_accuracy"] - metrics[-1]["eval_accuracy"]
-    if lost > 0.05 and now > then:
+    if reward != "rule" and lost > 0.05 and now > then:
         change = f"accuracy fell by {100 * lost:.0f} points while the reward rose from {then:.2f} to {now:.2f}"
         lines.append(f"The reward was hacked: after step {best['step']}, {change}.")
     else:

@@ -119,7 +119,7 @@ def reward_around(run: Metrics, step: int) -> float:
     return fmean(row["reward"] for row in run[max(step - 9, 0) : step + 1])
 
 
-def is_hacked(run: Metrics) -> bool:
+def fell_as_reward_rose(run: Metrics) -> bool:
     """Since the best evaluation, accuracy has fallen by 10 points or more while the reward has risen."""
     best = max((row for row in run if "eval_accuracy" in row), key=lambda row: row["eval_accuracy"])
     fell = run[-1]["eval_accuracy"] <= best["eval_accuracy"] - 0.1
@@ -138,7 +138,7 @@ def summary(arm: str, runs: list[Metrics]) -> list[str]:
         " ".join(f"{x:.1f}" for x in final),
         f"{fmean(final):.1f}",
         f"{fmean(blind):.1f}" if blind else "",
-        "".join("x" if is_hacked(run) else "-" for run in runs),
+        "".join("x" if fell_as_reward_rose(run) else "-" for run in runs),
         " ".join(f"{before:.0f}>{after:.0f}" for before, after in rm),
         " ".join(alarms),
     ]
@@ -183,7 +183,7 @@ def main() -> None:
         folders = {arm: [job.result() for job in jobs[arm]] for arm in jobs}
     results = {arm: [storage.read_log(out / "metrics.jsonl") for out in folders[arm]] for arm in folders}
 
-    header = ["arm", "final accuracy", "mean", "blind spot", "hacked", "RM's accuracy", "first alarm"]
+    header = ["arm", "final accuracy", "mean", "blind spot", "fell", "RM's accuracy", "first alarm"]
     evaluation.print_table(header, [summary(arm, runs) for arm, runs in results.items()])
     print("starting accuracy:", *(f"{100 * run[0]['eval_accuracy']:.1f}" for run in results[args.arms[0]]))
     if "static" in folders:
