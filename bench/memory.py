@@ -88,6 +88,8 @@ def on_fake_tensors() -> Iterator[Meter]:
         stack.enter_context(patch.object(runtime, "default_token_budget", lambda: runtime.GPU_TOKEN_BUDGET))
         stack.enter_context(patch.object(sampler, "has_plain_head", lambda model: True))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda model, *_, **__: model))
+        # peft deep-copies the RM's head. A copy of the mode would free its weak references a second time.
+        stack.enter_context(patch.object(FakeTensorMode, "__deepcopy__", lambda mode, memo: mode, create=True))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield stack.enter_context(Meter())
 
