@@ -1,12 +1,14 @@
 """The two promises: programs written against a release keep working, and so do the runs that it stored.
 
-released/ was written by commit 6520a8f: its names with their arguments, and a two-step run with its inputs.
+released/ was written by commit 6520a8f: its names with their arguments, what `import *` gave, and a two-step run with
+its inputs. released/8cdb0ec/ has the same for that commit; its run is guarded, with LoRA and an RM of its own.
 """
 
 import dataclasses
-import importlib
 import inspect
 import json
+import pkgutil
+import re
 import shutil
 
 import pytest
@@ -19,19 +21,19 @@ import cli
 import cooper
 import runtime
 
-NAMES = (ROOT / "tests/released/names.txt").read_text().splitlines()
-COMMANDS = "config.Config", "verify_rm.Collect", "verify_rm.Label", "verify_rm.Train", "verify_rm.Score"
-COMMANDS += "eval.Policy", "eval.Verifier", "eval.Plot"
+
+def lines(name):
+    return [line for path in sorted(ROOT.glob(f"tests/released/**/{name}")) for line in path.read_text().splitlines()]
+
+
+NAMES = lines("names.txt")
+COMMANDS = [line for line in NAMES if re.match(r"\w+\.(Config|Collect|Label|Train|Score|Policy|Verifier|Plot)\(", line)]
 
 
 def look_up(line):
     """The object that a line of names.txt names, and its released arguments."""
     path, _, arguments = line.removesuffix(")").partition("(")
-    module, *parts = path.split(".")
-    thing = importlib.import_module(module)
-    for part in parts:
-        thing = getattr(thing, part)
-    return thing, [argument.partition("=") for argument in arguments.split()]
+    return pkgutil.resolve_name(path), [argument.partition("=") for argument in arguments.split()]
 
 
 def test_released_calls_still_bind_with_the_same_defaults():
@@ -39,16 +41,25 @@ def test_released_calls_still_bind_with_the_same_defaults():
         thing, released = look_up(line)
         if "(" not in line:
             continue
-        now = list(inspect.signature(thing).parameters.values())
-        assert [p.name for p in now[: len(released)]] == [name.lstrip("*") for name, *_ in released], line
-        assert all(p.default is not p.empty for p in now[len(released) :]), line
-        for p, (_, _, default) in zip(now, released, strict=False):
+        now = inspect.signature(thing).parameters
+        names = [name.lstrip("*") for name, *_ in released]
+        in_order = [name for name in names if now[name].kind != now[name].KEYWORD_ONLY]
+        assert list(now)[: len(in_order)] == in_order, line
+        assert all(p.default is not p.empty for p in now.values() if p.name not in names), line
+        for p, (_, _, default) in zip(map(now.get, names), released, strict=True):
             assert default in ("", repr(p.default)) or (default == "..." and p.default is not p.empty), (line, p)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("line", lines("8cdb0ec/star.txt"), ids=lambda line: line.split(":")[0])
+def test_released_star_imports_still_give_their_names(line):
+    module, _, names = line.partition(":")
+    exec(f"from {module} import *", scope := {})
+    assert not set(names.split()) - set(scope)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda line: line.split("(")[0])
 def test_released_flags_still_parse(command):
-    settings, released = look_up(next(line for line in NAMES if line.startswith(command + "(")))
+    settings, released = look_up(command)
     fields, argv = {field.name: field for field in dataclasses.fields(settings)}, []
     for name, *_ in released:
         value = (fields[name].metadata["choices"] or ["2"])[0]
@@ -89,3 +100,18 @@ def test_a_released_run_still_notices_changed_problems(old):
     file.write_text(file.read_text().replace("3}", "2}"))
     with pytest.raises(SystemExit, match="have changed"):
         cooper.main("--out run --resume".split())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stored step was taken on a CPU")
+def test_the_second_releases_run_takes_the_step_that_its_release_took(old):
+    shutil.rmtree(old)
+    shutil.copytree(old.with_name("8cdb0ec") / "run", old)
+    settings = json.loads((old / "config.json").read_text())
+    cooper.main("--out run --resume --steps 3".split())
+    expected = json.loads((old.with_name("8cdb0ec") / "step3.json").read_text())
+    taken = runtime.read_log(old / "metrics.jsonl")[-1]
+    for key in "reward", "kl", "grad_norm", "rm_loss", "rm_grad_norm":
+        assert taken[key] == pytest.approx(expected[key], rel=1e-2), key
+    now = json.loads((old / "config.json").read_text())
+    assert {key for key in settings if now[key] != settings[key]} == {"steps", "resume"}
+    assert not now.get("judge_settles") and now.get("precision", "auto") == "auto"
