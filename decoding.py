@@ -17,6 +17,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import runtime
 
+_FEW_ROWS = 64  # a step of fewer rows is hardly faster
+
 
 class Loop:
     """An ordinary forward pass per token, on a cache that grows."""
@@ -97,7 +99,7 @@ class Graph(Loop):
         return layer
 
     def worth_shrinking(self, share_going_on: float) -> bool:
-        return share_going_on <= 0.5  # a new batch size needs a new capture
+        return share_going_on <= 0.5 and len(self.mask) > _FEW_ROWS  # a new batch size needs a new capture
 
     def keep(self, rows: Tensor) -> None:
         self.replay: Callable[[], Tensor] | None = None
@@ -146,6 +148,7 @@ def folded_attention(
 
 transformers.AttentionInterface.register("folded", folded_attention)
 side_stream = functools.cache(torch.cuda.Stream)  # just one, since each stream keeps a cuBLAS workspace
+_pool = functools.cache(lambda: torch.cuda.MemPool())  # each capture reuses the memory of the one before
 
 
 def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -153,9 +156,16 @@ def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
     graph, stream = torch.cuda.CUDAGraph(), side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        function()  # libraries set themselves up on first use, which cannot be recorded
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # NCCL's thread may go on
+        torch.cuda.set_sync_debug_mode("error")  # a wait must fail here: within a capture it can break the allocator
+        try:
+            function()  # libraries set themselves up on first use, which cannot be recorded
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        graph.capture_begin(_pool().id, capture_error_mode="thread_local")  # NCCL's thread may go on
+        try:
             output = function()
+        finally:
+            graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
 
     def replay() -> Tensor:

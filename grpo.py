@@ -115,19 +115,18 @@ def update_policy(
     work = list(zip(groups, advantages.tolist(), strict=True))
     if objective.beta == 0:  # then a tied group has no gradient at all
         work = [(group, scores) for group, scores in work if any(scores)]
-    share_prompts = not policy.recompute  # a recomputed layer would write to the cache twice
 
     ref_logprobs: dict[int, Tensor] = {}  # by micro-batch; every pass cuts the same ones
     old_logprobs: dict[int, Tensor] = {}
     if reference and objective.beta:
         with torch.no_grad():
-            for i, batch in enumerate(completion_states(reference, work, budget, share_prompts)):
+            for i, batch in enumerate(completion_states(reference, work, budget, share_prompts=True)):
                 ref_logprobs[i] = logprobs(reference, batch, objective.temperature)
 
     history = []
     for _ in range(updates):
         sums = torch.zeros(4, device=runtime.device())
-        for i, batch in enumerate(completion_states(policy, work, budget, share_prompts)):
+        for i, batch in enumerate(completion_states(policy, work, budget, share_prompts=True)):
             tokens = Tokens(batch.targets, batch.advantages, old_logprobs.get(i), ref_logprobs.get(i))
             if policy.plain_head:
                 weight = policy.model.get_output_embeddings().weight  # [V, H]
@@ -168,22 +167,40 @@ class SharedPrompts:
     def __init__(self, lm: LanguageModel, prompts: list[list[int]]) -> None:
         self.width = max(map(len, prompts))
         ids, self.mask = runtime.pad(prompts, left=True)  # [prompts, width]
-        cache = DynamicCache()
+        self.computed: list[Tensor] = []  # each layer's keys and values, [prompts, heads, width, D]
         if self.width:
+            cache = DynamicCache(config=lm.model.config)
+            cache.layers = [_UnchangingLayer() for _ in cache.layers]
             with runtime.autocast():
                 lm.model.base_model(**lm.inputs(ids, self.mask, cache))
-        self.computed = [t for keys, values, *_ in cache for t in (keys, values)]  # each [prompts, heads, width, D]
+            self.computed = [t for layer in cache.layers for t in layer.newest]
         self.lent = [t.detach().requires_grad_(t.requires_grad) for t in self.computed]
 
     def lend(self, owners: Tensor) -> DynamicCache:
         """A cache whose row i holds the prompt `owners[i]`."""
         taken = [t.index_select(0, owners) for t in self.lent]  # each [B, heads, width, D]
-        return DynamicCache(zip(taken[::2], taken[1::2], strict=True))
+        cache = DynamicCache()
+        cache.layers = list(map(_UnchangingLayer, taken[::2], taken[1::2]))
+        return cache
 
     def backward(self) -> None:
         """Send the gradients that have gathered on the lent copies back through the prompts."""
         if self.lent and self.lent[0].grad is not None:
             torch.autograd.backward(self.computed, [t.grad for t in self.lent])
+
+
+class _UnchangingLayer(DynamicLayer):
+    """A cache layer that appends nothing, since activation checkpointing runs a layer twice."""
+
+    def __init__(self, keys: Tensor | None = None, values: Tensor | None = None) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, keys is not None
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.newest = keys.to(values.dtype), values
+            return self.newest
+        return torch.cat([self.keys, keys.to(values.dtype)], 2), torch.cat([self.values, values], 2)
 
 
 def forward_rows(lm: LanguageModel, prompts: SharedPrompts, rows: list[Row]) -> MicroBatch:

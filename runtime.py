@@ -6,6 +6,7 @@ ranks, and `Learner.step` sums the gradients, so a rank with no work simply adds
 """
 
 import functools
+import itertools
 import math
 import os
 import random
@@ -33,6 +34,7 @@ MAX_SKIPS_IN_A_ROW = 5
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
 GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 2048, 512  # per micro-batch, by default
 THINK_TAGS = "<think>", "</think>"
+_precision = "auto"  # a run's --precision
 
 # cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -157,8 +159,8 @@ def claim_gpu() -> None:
         torch.ones(1, device=device()).exp().item()
     except RuntimeError as error:
         raise ValueError(f"this torch cannot run on this GPU ({first_line(error)}); {advice}") from error
-    if compute_dtype() == torch.float32:
-        say("note: this GPU has no bf16, so all runs in fp32 and takes more memory; see --lora")
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        say("note: this GPU has no bf16, so it runs in fp32 by default, which takes more memory; see --lora")
 
 
 def first_line(error: BaseException) -> str:
@@ -167,6 +169,8 @@ def first_line(error: BaseException) -> str:
 
 def compute_dtype() -> torch.dtype:
     """What matmuls run in. Trained weights stay fp32: in bf16 most updates of 1e-6 round to nothing."""
+    if _precision != "auto":
+        return torch.bfloat16 if _precision == "bf16" else torch.float32
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
 
@@ -313,13 +317,16 @@ class Learner:
 
     def optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """All ranks' AdamW state on rank 0, one parameter's at a time. Every rank must run it to its end."""
-        for name, p in self.trained.items():
-            mine = {key: value.cpu() for key, value in self.my_shard.state.get(p, {}).items()}
-            shares: list[Any] = [mine] * world_size()
-            if world_size() > 1:
-                dist.gather_object(mine, shares if rank() == 0 else None)
-            state = max(shares, key=len)  # only its owner has any
-            yield from ((f"{name}:{key}", state[key]) for key in ADAM_KEYS if state)
+        owners = dict(gather([(name, rank()) for name, p in self.trained.items() if self.my_shard.state.get(p)]))
+        for (name, p), key in itertools.product(self.trained.items(), ADAM_KEYS):
+            if owners.get(name) == rank() == 0:
+                yield f"{name}:{key}", self.my_shard.state[p][key].cpu()
+            elif owners.get(name) == rank():
+                dist.send(self.my_shard.state[p][key].cpu().contiguous(), 0)
+            elif name in owners and rank() == 0:
+                received = torch.empty(() if key == "step" else p.shape)
+                dist.recv(received, owners[name])
+                yield f"{name}:{key}", received
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """The same at once. Any number of ranks can load it."""

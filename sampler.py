@@ -5,7 +5,6 @@ have finished leave the batch. How a token is decoded is up to the engine; see d
 
     loop         one ordinary forward pass per token
     graph        a step of fixed shape, which a GPU replays as a CUDA graph; the default there
-    continuous   transformers' continuous batching
 
 Models stay in eval mode throughout, so dropout never makes the ratio or the KL noisy.
 """
@@ -26,8 +25,11 @@ from torch import Tensor
 import decoding
 import runtime
 
-ENGINES = "loop", "continuous", "graph"
+ENGINES = "loop", "continuous", "graph"  # "continuous" means this device's default
 SYNC_EVERY = 8  # tokens between looks at which rows have finished; each look waits for the GPU
+
+_ROW_TOKENS, _ROW_PROMPT_TOKENS = 1024, 128  # a batch of longer rows holds fewer than `Sampling.batch`
+_LIKELIEST = 1024  # tokens among which the nucleus of top-p nearly always lies
 
 
 @dataclass(frozen=True)
@@ -178,8 +180,7 @@ def rollout(
     longest = max(map(len, prompts))
     if longest + sampling.max_new_tokens > lm.context:
         raise ValueError(f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens")
-    engine = sample_continuous if sampling.engine == "continuous" else sample
-    sampled = engine(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed)
+    sampled = sample(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed)
     groups = []
     for i, prompt in enumerate(prompts):
         rows = sampled[i * size : (i + 1) * size]
@@ -196,16 +197,37 @@ def sample(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed
     generator = torch.Generator(runtime.device()).manual_seed(seed)
     completions = []
     with runtime.autocast():  # one block, so that weights are cast once and a captured graph sees today's
-        for start in runtime.progress(range(0, len(prompts), sampling.batch), "batches", leave=False, delay=10):
-            completions += sample_batch(lm, prompts[start : start + sampling.batch], sampling, generator)
+        for batch in runtime.progress(_batches(prompts, sampling), "batches", leave=False, delay=10):
+            completions += sample_batch(lm, batch, sampling, generator)
     return completions
+
+
+sample_continuous = sample
+
+
+def _batches(prompts: list[list[int]], sampling: Sampling) -> list[list[list[int]]]:
+    """Cut the rows so that neither a batch's cache, nor the one pass over its distinct prompts, grows without bound."""
+    batches: list[list[list[int]]] = []
+    rows = distinct = width = 0
+    for prompt in prompts:
+        rows += 1
+        distinct += not batches or prompt != batches[-1][-1]
+        width = max(width, len(prompt))
+        cache_fits = rows * (width + sampling.max_new_tokens) <= sampling.batch * _ROW_TOKENS
+        prompts_fit = distinct * width <= sampling.batch * _ROW_PROMPT_TOKENS
+        if not (batches and rows <= sampling.batch and cache_fits and prompts_fit):
+            batches.append([])
+            rows, distinct, width = 1, 1, len(prompt)
+        batches[-1].append(prompt)
+    return batches
 
 
 def sample_batch(
     lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator
 ) -> list[list[int]]:
     """Decode with the graph if it is wanted and has proved itself on this model, and else with the loop."""
-    if sampling.engine == "graph" and lm.graph_works is not False:
+    engine = Sampling.engine if sampling.engine == "continuous" else sampling.engine
+    if engine == "graph" and lm.graph_works is not False:
         try:
             if lm.graph_works is None:
                 decoding.check_graph(lm, prompts)
@@ -214,7 +236,7 @@ def sample_batch(
         except (torch.OutOfMemoryError, FloatingPointError):
             raise
         except Exception as error:  # models and drivers fail in many ways, and the loop needs neither trick
-            runtime.say(f"note: --sampler graph gives way to the loop: {runtime.first_line(error)}")
+            print(f"note: on rank {runtime.rank()}, --sampler graph gives way to the loop: {runtime.first_line(error)}")
             lm.graph_works = False
     return decode_rows(decoding.Loop(lm, prompts), sampling, generator)
 
@@ -251,34 +273,10 @@ def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tens
         return logits.argmax(-1)
     probs, order = (logits.float() / sampling.temperature).softmax(-1), None
     if sampling.top_p < 1:
-        probs, order = probs.sort(descending=True)
+        top = probs.topk(min(_LIKELIEST, probs.shape[1]))  # far cheaper than sorting them all
+        probs, order = top if (top.values.sum(-1) >= sampling.top_p).all() else probs.sort(descending=True)
         probs = probs.masked_fill(probs.cumsum(-1) - probs >= sampling.top_p, 0)
     cumulative = probs.cumsum(-1)
     uniform = 1 - torch.rand(len(probs), 1, device=probs.device, generator=generator)  # in (0, 1]
     picked = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=probs.shape[1] - 1)
     return (picked if order is None else order.gather(1, picked))[:, 0]
-
-
-def sample_continuous(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
-    """`sample`, through transformers' continuous batching. Without flash-attn it is the slowest engine."""
-    model = lm.model
-    if {p.dtype for p in model.parameters()} != {runtime.compute_dtype()}:  # its thread is out of autocast's reach
-        model = copy.deepcopy(model)
-        for p in model.parameters():
-            p.data = p.data.to(runtime.compute_dtype())
-    settings = {"max_new_tokens": sampling.max_new_tokens, "eos_token_id": sorted(lm.stop_ids)}
-    if sampling.temperature > 0:
-        settings |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
-    rows = min(sampling.batch, len(prompts))
-    pages = rows * ((max(map(len, prompts)) + sampling.max_new_tokens) // 256 + 1)  # else it takes all memory
-    limits = transformers.ContinuousBatchingConfig(
-        num_blocks=pages + 4, max_batch_tokens=1024, max_requests_per_batch=rows, seed=seed
-    )
-    try:
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # it reseeds torch
-            results = model.generate_batch(prompts, transformers.GenerationConfig(**settings), limits)
-    except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
-        raise ValueError(f"--sampler continuous cannot run this model ({runtime.first_line(error)})") from error
-    if len(results) != len(prompts) or any(result.error for result in results.values()):
-        raise ValueError("continuous batching lost requests: lower --sample-batch, or use --sampler loop")
-    return [lm.until_stop(result.generated_tokens) for result in results.values()]

@@ -18,6 +18,7 @@ Triton or a GPU, and wherever the kernel fails to build or to match it. So an ed
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import inspect
@@ -38,7 +39,7 @@ except ImportError:
 MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
 BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
 GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time: for the kernel, and for the twin, which copies them
-KERNEL_FORMULA = "f56bb121a436"  # `_fingerprint` of the `token_loss` that the kernel spells out
+KERNEL_FORMULA = "bf987ef14ea1"  # `_fingerprint` of the `token_loss` that the kernel spells out
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,13 @@ def backend(device: torch.device) -> str:
 
 
 def _fingerprint(function: Any) -> str:
+    """A hash of the statements after the docstring. Layout and comments do not count."""
     try:
-        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:12]
-    except (OSError, TypeError):  # typed at a prompt
+        definition: Any = ast.parse(inspect.getsource(function)).body[0]
+    except (OSError, TypeError, SyntaxError):  # typed at a prompt, or nested
         return ""
+    statements = definition.body[bool(ast.get_docstring(definition)) :]
+    return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:12]
 
 
 @functools.cache
