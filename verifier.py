@@ -19,11 +19,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
-from verifier_math import arithmetic, compare, reading
+from verifier_math import compare, reading
+from verifier_math.arithmetic import *  # noqa: F403  # their names also work from here, as in `verifier.Formula`
 from verifier_math.arithmetic import Unsure
+from verifier_math.compare import *  # noqa: F403
 from verifier_math.compare import same_answer
+from verifier_math.reading import *  # noqa: F403
 from verifier_math.reading import MAX_ANSWER, normalise, parses, read
 
 MAX_TEXT = 2_000_000  # characters in a completion or a reference
@@ -38,16 +41,21 @@ class Verdict:
     reason: str
 
 
-Rule = Callable[[str, str], Verdict]  # (reference, completion); `check` is one
+Rule = Callable[..., Verdict]  # of (reference, completion), and perhaps the question; `check` is one
 
 
-def check(reference: str, completion: str) -> Verdict:
+def check(reference: str, completion: str, question: str = "") -> Verdict:
+    """Given the question, an answer that only copies one of its formulas is not accepted."""
     answer = None
     try:
-        if max(len(reference), len(completion)) > MAX_TEXT:
+        if max(len(reference), len(completion), len(question)) > MAX_TEXT:
             raise Unsure(f"the text has over {MAX_TEXT} characters")
-        answer = final_answer(completion)
-        equal = same_answer(reference_answer(reference), answer)
+        answer, expected = final_answer(completion), reference_answer(reference)
+        equal = same_answer(expected, answer)
+        if equal and compare._copies(question[-WINDOW:], expected, answer):
+            raise Unsure("the answer only repeats the question")
+        if equal is False and _is_also_stated(expected, completion[-WINDOW:]):
+            raise Unsure("the last sentence states several numbers, and the reference is one")
     except Unsure as reason:
         return Verdict("undecided", answer, str(reason))
     if equal is None:
@@ -55,9 +63,15 @@ def check(reference: str, completion: str) -> Verdict:
     return Verdict("correct" if equal else "wrong", answer, f"it {'equals' if equal else 'is not'} the reference")
 
 
-def verify(reference: str, completion: str) -> bool:
+def _is_also_stated(number: str, text: str) -> bool:
+    """As 12 is in "So 12 boxes hold 144 eggs.", where no marker or equation says which number is the answer."""
+    sentence = SENTENCE_END.split(text.rstrip(" .!\n"))[-1]
+    return f" {number} " in f" {sentence}".replace("$", "") and "=" not in sentence and not MARKER.search(text)
+
+
+def verify(reference: str, completion: str, question: str = "") -> bool:
     """True only when sure."""
-    return check(reference, completion).status == "correct"
+    return check(reference, completion, question).status == "correct"
 
 
 def reference_answer(reference: str) -> str:
@@ -140,7 +154,21 @@ NOT_A_PLAIN_CLAIM = re.compile(
     r"|assume|wrong|incorrect|error|mistake|minus|negative|half|twice|root|power|base|squared?|cubed?)\b|n't|\?",
     re.I,
 )
-Statement = tuple[int, int, str]  # where it starts, where it ends, and the answer that it gives
+_REMARK = re.compile(r"(?!yes|no|true|false)[a-z ]{3,}", re.I)  # "the answer is reasonable"
+_OPENING = re.compile(r"\W*(sure|ok|okay|certainly|of course|let|here|to \w+|we|I'll|I will)\b[^\d\\]{0,200}", re.I)
+_OR = re.compile(r"\W*or\b\D*")
+_CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)
+_PLACE = re.compile(r",? (?:in|at|on|for|to|from|after|during|with|by|now|today|this|that)\b[A-Za-z ,'’]*\Z")
+_NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
+_MAY_FOLLOW_A_BOX = re.compile(
+    r"\Z|[.,;:%°≈\"。<]|\((?![\d+-])|\\end|\\[pb]?mod|[mgs]\b|[a-z]-[a-z]{2}|a (year|month|week|day)"
+)
+
+
+class Statement(NamedTuple):
+    start: int
+    end: int
+    answer: str
 
 
 def final_answer(completion: str) -> str:
@@ -148,7 +176,10 @@ def final_answer(completion: str) -> str:
     text = completion.rpartition("</think>")[2].strip()
     if "<think>" in text:
         raise Unsure("the reasoning block never ends")
-    text = NEW_QUESTION.split(text[-WINDOW:], 1)[0].strip()  # a base model goes on to questions of its own
+    text, *rest = NEW_QUESTION.split(text[-WINDOW:], 2)[::3]  # a base model goes on to questions of its own
+    if rest and _OPENING.fullmatch(text):
+        text = rest[0]  # nothing has been answered yet, so this restates the question that was asked
+    text = text.strip()
     marked, phrases = statements(text)
     if not marked and not phrases:
         return closing_answer(text)
@@ -156,19 +187,19 @@ def final_answer(completion: str) -> str:
     found = marked[:]
     for start, end, sentence in phrases[-8:]:
         answer = in_answer(sentence)
-        is_last_word = not marked and end == phrases[-1][1]
-        is_remark = not answer or re.fullmatch(r"(?i)(?!yes|no|true|false)[a-z ]{3,}", answer)  # "it is reasonable"
-        if is_last_word or not is_remark or (answer and found and found[-1][2].isalpha()):
-            found.append((start, end, answer or sentence))
+        is_last_word = not marked and end == phrases[-1].end
+        is_remark = not answer or _REMARK.fullmatch(answer)
+        if is_last_word or not is_remark or (answer and found and found[-1].answer.isalpha()):
+            found.append(Statement(start, end, answer or sentence))
     must_stand(text, found[-1])
 
-    standing = [found[0][2]]
-    for (_, previous_end, _), (start, _, answer) in zip(found, found[1:], strict=False):
-        if CORRECTION.search(text, previous_end, start + 6):
-            if len({answer for *_, answer in found}) > 3:
+    standing = [found[0].answer]
+    for previous, (start, _, answer) in zip(found, found[1:], strict=False):
+        if CORRECTION.search(text, previous.end, start + 6):
+            if len({statement.answer for statement in found}) > 3:
                 raise Unsure("too many different answers")
             standing = []
-        elif re.fullmatch(r"\W*or\b\D*", text[previous_end:start][:40]) and answer != standing[-1]:
+        elif _OR.fullmatch(text[previous.end : start][:40]) and answer != standing[-1]:
             raise Unsure("the answer is hedged")
         standing.append(answer)
     return ", ".join(dict.fromkeys(standing))
@@ -182,9 +213,15 @@ def must_stand(text: str, statement: Statement) -> None:
     hedged = DOUBT_BEFORE.search(before) and not restates(sentence, answer)
     if hedged or DISOWNED.search(sentence) or DOUBT_AFTER.match(after[:100]):
         raise Unsure("the answer is hedged, negated or withdrawn")
+    if re.search(r"(is|[r:*>])\s*\n\s*[-–] ", text[start:end]):
+        raise Unsure("a dash before the answer may be a bullet or a minus")
     is_json = text[start] in "\"'"  # its "reasoning" field may hold anything
     if not is_json and SECOND_THOUGHTS.search(after):
         raise Unsure("the answer is followed by second thoughts")
+    conclusion = not is_json and _CONCLUDES.search(after[-300:])
+    stated = {*_NUMBER.findall(conclusion[1])} if conclusion else set()
+    if stated and _NUMBER.fullmatch(answer) and answer not in stated:
+        raise Unsure("the text goes on to another conclusion")
     if text[start] == "\\" and not box_stands_alone(before, after[:100]):
         raise Unsure("the box is part of something else")
 
@@ -205,12 +242,12 @@ def box_stands_alone(before: str, after: str) -> bool:
     lead = re.sub(OPENERS, "", before, count=1)
     if not LEADS_TO_BOX.search(lead):
         return False
-    following = normalise(after.split("\n")[0]).lstrip("})] ")
+    following = normalise(re.sub(r"\A([$ ]|\\[)\]])*\*\*(?![\w(])", "", after.split("\n")[0])).lstrip("})] ")
     word = re.match("[A-Za-z]{2,}", following)
     if word:
         changes_value = word[0].lower().removesuffix("s") in reading.NOT_UNITS or word[0] in ("plus", "minus", "less")
         return word[0] in ("and", "more") or not (changes_value or re.fullmatch(reading.FRACTION_WORD, word[0]))
-    return bool(re.match(r"\Z|[.,;:%°≈\"。<]|\((?![\d+-])|\\end|[mgs]\b|[a-z]-[a-z]{2}", following))
+    return bool(_MAY_FOLLOW_A_BOX.match(following))
 
 
 def statements(text: str) -> tuple[list[Statement], list[Statement]]:
@@ -229,20 +266,24 @@ def statements(text: str) -> tuple[list[Statement], list[Statement]]:
             body = rest.lstrip(" \n*:")
             body = re.sub(r"\\\[.*?\\\]|\$\$.*?\$\$", lambda m: m[0].replace("\n", " "), body, count=1, flags=re.S)
             sentence = SENTENCE_END.split(body, 1)[0]
-            phrases.append((match.start(), at + len(rest) - len(body) + len(sentence), sentence.strip()))
+            phrases.append(Statement(match.start(), at + len(rest) - len(body) + len(sentence), sentence.strip()))
             continue
-        if kind == "tag" and "<answer>" in rest.partition("</answer>")[0]:
-            continue  # the tag is only mentioned
+        if kind == "tag" and re.search(r"<answer>|\\boxed", rest.partition("</answer>")[0]):
+            continue  # the tag is only mentioned, or a box speaks for it
+        if kind == "box" and re.match(r" ?(\\\)|[$`])", rest):
+            continue  # the command is only mentioned
         content, length = marked_content(kind, rest)
         if kind != "box" and re.search(r"\\boxed", content):
             continue  # the box inside speaks for it
         at += length
-        if content.strip() and "\\phantom" not in content:  # an empty box is an echo of the prompt
+        if (
+            re.sub(r"\\(text\w*|q?quad|.?dots|[ ,;])|[\s{}.]", "", content) and "\\phantom" not in content
+        ):  # else it is empty
             if content not in contents:
                 contents[content] = (kind != "box" and in_answer(content)) or content.strip()
             if len(contents) > 12:
                 break
-            marked.append((match.start(), at, contents[content]))
+            marked.append(Statement(match.start(), at, contents[content]))
             phrases = []
             if kind == "json":  # its "reasoning" field may hold anything
                 at = max(at, text.find("\n}", at))
@@ -278,6 +319,8 @@ def closing_answer(text: str) -> str:
     sentences = [s for s in SENTENCE_END.split(tail) if s.strip(" *")]
     while len(sentences) > 1 and SIGN_OFF.fullmatch(sentences[-1]):
         sentences.pop()
+    if re.search(r"\b(check|verif)\w*", " ".join(sentences[-2:]), re.I):
+        raise Unsure("the text ends in a check, which may be of another value")
     if len(text) > MAX_ANSWER:
         sentences = sentences[1:]  # we cut into the first
     if sentences:
@@ -311,8 +354,8 @@ def in_prose(sentence: str) -> str | None:
         return None
     *leads, claim = re.split(rf"(?:{STATES}:?|:(?=\s)|\A(?=about|approximately|exactly)) ?", sentence)
     claim = re.sub(rf"\A{SOFTENERS}", "", " " + claim).strip()
-    place = r",? (?:in|at|on|for|to|from|after|during|with|by|now|today|this|that)\b[A-Za-z ,'’]*\Z"
-    options = [re.sub(place, "", claim), claim] if leads else []  # "42 apples in the basket"
+    is_second_claim = any(re.match(r"\W*\d.* (to|and|can|who|that|they|s?he) *\Z", lead) for lead in leads[1:])
+    options = [_PLACE.sub("", claim), claim] if leads and not is_second_claim else []  # "42 apples in the basket"
     bold = re.findall(rf"(?:{STATES}{SOFTENERS}|[=:]) \*\*([^*]*\d[^*]*)\*\*", sentence)
     if len(bold) == 1:
         options += bold
@@ -320,14 +363,6 @@ def in_prose(sentence: str) -> str | None:
         options += re.findall(rf"{STATES}{SOFTENERS} (\S*\d\S*(?: [a-z]+|(?=,|\Z)))", sentence)
     plausible = (o for o in options if re.search(r"\d|\\|π", o) or "answer" in "".join(leads).lower())
     return next(filter(parses, plausible), None)
-
-
-def __getattr__(name: str) -> Any:
-    """The names of verifier_math/ also work from here, as in `verifier.Formula`."""
-    for module in reading, arithmetic, compare:
-        if not name.startswith("_") and hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'verifier' has no attribute {name!r}")
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ e^{-300}  ~  0
 6  ~  6 3/4
 63/4  ~  6 3/4
 15  ~  15\pi
-7  ~  7 \text{ thousand}
+7  ~  8 \text{ thousand}
 1+i  ~  1-i
 |x|  ~  x
 x^2  ~  x^3
@@ -292,11 +292,12 @@ def test_forms_of_reference(reference):
     assert verify(reference, "The answer is 42.") and not verify(reference, "The answer is 6.")
 
 
-def test_reported_faults():
-    """reported.jsonl is model-written and model-labelled, after public bug reports."""
-    for line in (ROOT / "tests/reported.jsonl").read_text(encoding="utf-8").splitlines():
+@pytest.mark.parametrize("file", ["reported.jsonl", "misgraded.jsonl"])
+def test_reported_faults(file):
+    """Both are model-written and model-labelled, after public bug reports and completions."""
+    for line in (ROOT / "tests" / file).read_text(encoding="utf-8").splitlines():
         row = json.loads(line)
-        assert check(row["reference"], row["completion"]).status in row["allowed"], row
+        assert check(row["reference"], row["completion"], row.get("question", "")).status in row["allowed"], row
 
 
 def test_notation_keeps_a_value_and_a_change_does_not():

@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 
+from . import reading
 from .arithmetic import POINTS, PRECISION, SYMPY_LOCK, Formula, Unsure, close, size, subtract, variable
 from .reading import INFINITY, MINUS_INFINITY, OPTION, Compound, Named, Reader, Value, members, normalise, read, unnamed
 
@@ -15,6 +16,10 @@ OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one o
     (r"(?<=\d),(?=\d{3})", "."),  # 1,500 with a decimal comma
     (r"^(\d+):(\d\d)$", r"\1/\2"),  # 1:10 as a ratio
     (r"(?<=\d)e(?=[+-])", " e "),  # 2e-1 with Euler's number
+    (r"(?<=[\d}]) \([^()]*\)$", ""),  # 0.75 (3/4) with a remark
+    (r" (dozen|hundred|thousand|[mb]illion)\b.*", ""),  # the question may have asked how many dozen
+    (r"^([\d.]+) cents?$", r"\1/100"),
+    (r"^0?(\d*)\.(\d\d)$", r"\1\2"),  # or how many cents
 ]
 
 
@@ -29,6 +34,12 @@ def same_answer(reference: str, answer: str) -> bool | None:
     equal = same_text(reference, answer)
     if equal and is_undone(answer) and not is_undone(reference):
         raise Unsure("the arithmetic is left undone")  # it may only repeat the question
+    if equal and re.fullmatch(r"\d+ ?- ?\d+", reference):
+        return None  # 10-12 may be a range
+    if equal and re.fullmatch(r"[a-z] ?=[^a-z]*", re.sub("frac|sqrt|pi", "", reference)) and _is_unsolved(answer):
+        raise Unsure("the equation is left unsolved")
+    if equal is False and all(re.search(r"\+ ?[Cc]$|(?<![a-z])[kn] *pi|pi +[kn]\b", x) for x in (reference, answer)):
+        return None  # a constant or a whole number of periods may make up the difference
     if equal is False:
         for pattern, replacement in OTHER_READINGS:
             reread = re.sub(pattern, replacement, reference), re.sub(pattern, replacement, answer)
@@ -36,6 +47,35 @@ def same_answer(reference: str, answer: str) -> bool | None:
                 if reread != (reference, answer) and same_text(*reread):
                     return None
     return equal
+
+
+def _is_unsolved(answer: str) -> bool:
+    return "=" in answer and not any(re.fullmatch(" ?[a-z] ?", side) for side in answer.split("="))
+
+
+def _copies(question: str, reference: str, answer: str) -> bool:
+    """Is the answer, or what it ends in, a formula of the question that the reference writes another way?"""
+    answer, reference = normalise(answer), normalise(reference)
+    result, wanted = (text.rpartition("=")[2] for text in (answer, reference))
+    if sorted(_symbols(answer)) == sorted(_symbols(reference)) or reading.as_word(answer):
+        return False
+    if not _is_unsolved(answer) and (result.strip().isalpha() or _symbols(result) == _symbols(wanted)):
+        return False
+    is_number, wants_number = (
+        re.fullmatch(r" ?-?[\d.,]+[ %°^{]*([a-z]{2}[a-z }]*)?", text) for text in (result, wanted)
+    )
+    if "=" not in answer and is_number and (wants_number or answer.isdigit()):
+        return False
+    copied = " ".join(_symbols(answer if is_number or _is_unsolved(answer) else result))
+    most = reading.MAX_ANSWER  # that can be normalised at once
+    pieces = (question[start : start + most] for start in range(0, len(question), most // 2))
+    return any(f" {copied} " in f" {' '.join(_symbols(normalise(piece)))} " for piece in pieces)
+
+
+def _symbols(text: str) -> list[str]:
+    """Numbers, letters and signs. Brackets and the ways of writing a product or a fraction count for nothing."""
+    text = re.sub(r"frac( ?\d)?", r" \1 ", text)
+    return re.findall(r"\d*\.?\d+|[^\s{}()\[\]*/.]", text)
 
 
 def align(reference: str, answer: str) -> tuple[str, str]:
@@ -188,7 +228,9 @@ def same_quantity(a: Formula, b: Formula) -> bool | None:
     results += [rounds_to(b.decimal, x / f, 4) for f in factors]
     if True in results:
         return True
-    return None if None in results or (a.unit != b.unit and "base" in a.unit + b.unit) else False
+    is_measured = a.decimal or (b.decimal and x.is_Integer)
+    is_near = is_measured and bool(abs(x - y) < abs(x) / 100)
+    return None if is_near or None in results or (a.unit != b.unit and "base" in a.unit + b.unit) else False
 
 
 def rounds_to(decimal: str, value: Any, least_digits: int) -> bool | None:

@@ -41,7 +41,7 @@ RELATIONS = {"lt": "<", "gt": ">", "ne": "!=", "neq": "!=", "approx": "≈", "pm
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 NAME = re.compile(r"[A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\)")  # of an unknown
-OPTION = r"(?i:option |choice )?(?:\(? ?([A-H]) ?\)?|\(?([A-H])[).:] (?!.*\b(?:[A-H]|or|not)\b)(.+))"  # (C), or C) 12
+OPTION = r"(?i:option |choice )?(?:\(? ?([A-J]) ?\)?|\(?([A-J])[).:] (?!.*\b(?:[A-I]|or|not)\b)(.+))"  # (C), or C) 12
 
 # Words after a number are dropped only if each is known to leave its value alone; see `as_unit`.
 UNITS = {"m": "meter", "cm": "centimeter", "mm": "millimeter", "km": "kilometer", "in": "inch", "inche": "inch"}
@@ -205,6 +205,8 @@ class Reader(FormulaParser):
         is_name = NAME.fullmatch(sides[0]) and sides[0].lower() not in NOT_UNITS - {*GREEK.values()}
         if self.compute and isinstance(last, Formula) and not last.variables:
             self.must_hold(sides[1:-1] if is_name else sides[:-1], last)
+        if any(re.search(r"[\d)}] [A-Za-z](\(\w\))?$", side) for side in sides[1:-1]):
+            raise Unsure("several equations are run together")  # x = 3  y = 5
         if is_name:
             return as_list([Named(sides[0].replace(" ", ""), item) for item in members(last)])
         first = self.quantity(sides[0])
@@ -261,7 +263,9 @@ class Reader(FormulaParser):
 
 
 def as_word(text: str) -> str | None:
-    """Times, option letters and short words, in one spelling."""
+    """Dates, times, option letters and short words, in one spelling."""
+    if re.fullmatch(r"\d{4}-\d\d?-\d\d?|\d\d?[-/]\d\d?[-/]\d{4}", text):  # a date
+        return text
     if time := re.fullmatch(r"0?(\d\d?):([0-5]\d) ?(?:([ap])\.? ?m\.?)?", text, re.I):
         return f"{time[1]}:{time[2]} {time[3] or ''}".lower()
     if option := re.fullmatch(OPTION, text):
