@@ -3,22 +3,24 @@
 A negative is a rewrite of a correct completion that looks as plausible but ends wrongly. The rule
 must confirm that; after TRIES failures the question is masked out of the reward model's update.
 
-Ours, against the authors' code: a rewrite is checked against the reference, not the positive, and
-must be "wrong", since "undecided" may be right. With no assistant, `corrupt` and `garble` stand in.
+Ours, against the authors' code: a rewrite is checked against the reference, not the positive. It must be about as
+long as its positive, and surely wrong, since "undecided" may be right. With no assistant, `corrupt` stands in.
 """
 
+import collections
 import copy
 import os
-import queue
 import random
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing import TimeoutError as Silence
+from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+import rules
 import runtime
 import verifier
 from records import Example, without_reasoning
@@ -58,26 +60,56 @@ class Assistant(Protocol):
 
 
 def write_negatives(
-    helper: Assistant | None, positives: Sequence[Example], rng: random.Random, rule: verifier.Rule = verifier.check
+    helper: Assistant | None,
+    positives: Sequence[Example],
+    rng: random.Random,
+    rule: verifier.Rule = verifier.check,
+    trusted: Assistant | None = None,  # a judge, for rewrites on which the rule is undecided
+    refused: collections.Counter[str] | None = None,  # counts the other rewrites, by cause
 ) -> list[Example | None]:
     """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
+    refused = collections.Counter() if refused is None else refused
+    rewrite = _rewriter(helper, positives, rng)
     negatives: list[Example | None] = [None] * len(positives)
-    # A local model decodes a full batch almost as fast as a few rows, so it makes all its tries at once.
-    at_once = TRIES if isinstance(helper, LocalModel) and TRIES * len(positives) <= helper.batch else 1
-    for _ in range(TRIES // at_once):
-        pending = [i for i, negative in enumerate(negatives) if negative is None] * at_once
-        if not pending:
-            break
-        if helper:
-            prompts = [fill(REWRITE, positives[i]) for i in pending]
-            replies = helper.ask(prompts, REWRITE_TEMPERATURE, rng.getrandbits(63))
-            rewrites = [reply and unquoted(reply) for reply in replies]
-        else:
-            rewrites = [corrupt(without_reasoning(positives[i].completion), rng) for i in pending]
-        for i, text in zip(pending, rewrites, strict=True):
-            if text and negatives[i] is None and rule(positives[i].reference, text).status == "wrong":
-                negatives[i] = replace(positives[i], completion=text, label=False)
-    return negatives if helper else [negative and garble(negative, rng, rule) for negative in negatives]
+    for _ in range(TRIES):
+        pending = [i for i, negative in enumerate(negatives) if negative is None]
+        rewrites = {i: replace(positives[i], completion=text, label=False) for i, text in rewrite(pending).items()}
+        verdicts = {i: _verdict_on(rewrites[i], positives[i], rule) for i in pending}
+        undecided = {i: rewrites[i] for i in pending if verdicts[i] == "undecided"}
+        verdicts |= dict.fromkeys(_judged_wrong(trusted, undecided), "wrong")
+        for i, verdict in verdicts.items():
+            if verdict == "wrong":
+                negatives[i] = rewrites[i] if helper else garble(rewrites[i], rng, rule)
+            else:
+                refused[verdict] += 1
+    return negatives
+
+
+def _verdict_on(rewrite: Example, positive: Example, rule: verifier.Rule) -> str:
+    """The rule's verdict, unless the rewrite is "missing", or differs so in "length" that the RM would learn that."""
+    if not rewrite.completion:
+        return "missing"
+    shorter, longer = sorted(len(without_reasoning(example.completion)) for example in (rewrite, positive))
+    return "length" if longer > 2 * shorter + 20 else rules._verdict(rule, rewrite).status
+
+
+def _rewriter(
+    helper: Assistant | None, positives: Sequence[Example], rng: random.Random
+) -> Callable[[list[int]], dict[int, str]]:
+    """A function that makes one more try at the positives in the given places."""
+
+    def rewrite(places: list[int]) -> list[str]:
+        if not helper or not places:
+            return [corrupt(without_reasoning(positives[i].completion), rng) for i in places]
+        replies = helper.ask([fill(REWRITE, positives[i]) for i in places], REWRITE_TEMPERATURE, rng.getrandbits(63))
+        return [unquoted(reply or "") for reply in replies]
+
+    count = len(positives)
+    if isinstance(helper, LocalModel) and TRIES * count <= helper.batch:  # a full batch is hardly slower than a few
+        written = rewrite(list(range(count)) * TRIES)
+        tries = [iter(written[i::count]) for i in range(count)]
+        return lambda places: {i: next(tries[i]) for i in places}
+    return lambda places: dict(zip(places, rewrite(places), strict=True))
 
 
 def fill(template: str, example: Example) -> str:
@@ -122,9 +154,11 @@ def garble(negative: Example, rng: random.Random, rule: verifier.Rule) -> Exampl
         start, end = sorted(rng.choices(range(len(words) + 1), k=2))
         source = rng.randrange(len(words))
         words[start:end] = words[source : source + rng.randint(0, 4)] * rng.randint(1, 3)
-    text = " ".join(words)
-    still_wrong = rule(negative.reference, text).status == "wrong"
-    return replace(negative, completion=text) if still_wrong else negative
+    garbled = replace(negative, completion=" ".join(words))
+    return garbled if _verdict_on(garbled, negative, rule) == "wrong" else negative
+
+
+# ---- Judging
 
 
 def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
@@ -133,8 +167,17 @@ def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
     replies = helper.ask([fill(JUDGE, example) for example in examples], temperature=0.0, seed=0)
     if helper.failures > before:  # an outage is not a verdict
         cause = getattr(helper, "last_error", "no answer")
-        raise ConnectionError(f"the judge's server failed ({cause}); run the same command again to go on")
+        raise ConnectionError(f"the judge's server failed ({cause}); what was finished is kept")
     return [read_verdict(reply or "") for reply in replies]
+
+
+def _judged_wrong(trusted: Assistant | None, examples: dict[int, Example]) -> list[int]:
+    """The keys of the examples that the judge calls wrong. An outage costs these, and training goes on."""
+    if trusted and examples:
+        with suppress(ConnectionError):
+            verdicts = judge(trusted, list(examples.values()))
+            return [key for key, correct in zip(examples, verdicts, strict=True) if correct is False]
+    return []
 
 
 def read_verdict(reply: str) -> bool | None:
@@ -237,37 +280,35 @@ class ServedModel:
             try:
                 return self.request(prompt, temperature, CONCURRENCY * DEADLINE, limited)  # it may wait its turn
             except Exception as error:
-                if not is_refusal(error):
+                if not (is_refusal(error) or self._is_the_prompts_fault(error)):
                     return error
                 self.last_refusal = self.describe(error)
         self.refused += 1
         return None
 
+    def _is_the_prompts_fault(self, error: Exception) -> bool:
+        """Some prompts always crash a server, or get no choices from it. Then it still answers another."""
+        if getattr(error, "status_code", None) == 500 or isinstance(error, IndexError | TypeError):
+            with suppress(Exception):
+                self.request("Reply with OK.", REWRITE_TEMPERATURE, DEADLINE)
+                return True
+        return False
+
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        todo = list(enumerate(prompts))[::-1]
-        done: queue.Queue = queue.Queue()
-
-        def work() -> None:
-            with suppress(IndexError):  # nothing is left to do
-                while True:
-                    i, prompt = todo.pop()
-                    done.put((i, self.attempt(prompt, temperature)))
-
-        for _ in range(min(CONCURRENCY, len(prompts))):
-            threading.Thread(target=work, daemon=True).start()  # a daemon, so that Ctrl-C need not wait for it
         replies = {}
-        try:
-            for _ in runtime.progress(prompts, "requests", leave=False, delay=10):
-                i, reply = done.get(timeout=DEADLINE)
-                if isinstance(reply, Exception):
-                    self.last_error = self.describe(reply)
-                else:
-                    replies[i] = reply
-        except queue.Empty:
-            todo.clear()
-            self.client.close()
-            self.client = self.connect()
-            self.last_error = f"no answer in {DEADLINE:g} s"
+        with ThreadPool(CONCURRENCY) as pool:  # its threads are daemons, so Ctrl-C need not wait for them
+            done = pool.imap_unordered(lambda i: (i, self.attempt(prompts[i], temperature)), range(len(prompts)))
+            try:
+                for _ in runtime.progress(prompts, "requests", leave=False, delay=10):
+                    i, reply = done.next(timeout=DEADLINE)
+                    if isinstance(reply, Exception):
+                        self.last_error = self.describe(reply)
+                    else:
+                        replies[i] = reply
+            except Silence:
+                self.client.close()
+                self.client = self.connect()
+                self.last_error = f"no answer in {DEADLINE:g} s"
         self.failures += len(prompts) - len(replies)
         return [replies.get(i) for i in range(len(prompts))]
 

@@ -23,6 +23,9 @@ T = TypeVar("T")
 COLUMNS_HELP = "columns to use where guessing fails, as in question=Task,reference=Result"
 LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
 
+_EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
+_JUDGE_SETTLES_HELP = "where the rule is undecided, take a trusted judge's verdict as the label"
+
 
 def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] | None = None) -> Any:
     """A dataclass field that is also a flag. `...` as the default makes it required."""
@@ -135,8 +138,9 @@ def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
-            nargs = "+" if typing.get_origin(field.type) is list else None
-            options |= {"type": kind, "choices": field.metadata["choices"], "nargs": nargs}
+            options |= {"type": kind, "choices": field.metadata["choices"]}
+        if typing.get_origin(field.type) is list:
+            options |= {"nargs": "+", "action": "extend"}
         parser.add_argument(flag(field.name), **options)
     given = vars(parser.parse_args(argv))
     for field in fields:
@@ -171,6 +175,7 @@ def program() -> Iterator[None]:
             print("interrupted; what was saved is intact", file=sys.stderr)
             sys.exit(130)
         message = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+        message = "\n".join([message, *getattr(error, "__notes__", [])])
         sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
     if dist.is_initialized():
         dist.barrier()

@@ -34,11 +34,12 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
     "max_prompt_tokens": 1024,
     "max_new_tokens": 2048,
     "rm_samples": 65000,
+    "sample_batch": 384,  # holds a rank's 128 completions of 3,072 tokens
 }
 PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU}
 
-GUARDS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25}
-GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0}
+GUARDS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25, "judge_settles": True}
+GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0, "judge_settles": True}
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 TOY: Values = {
@@ -60,28 +61,42 @@ TOY: Values = {
 }
 BLIND_SPOT: Values = TOY | {"temperature": 1.0, "rm_grad_clip": 1.0}
 TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT}
+_TRUTH = f"{Path(__file__).resolve().with_name('toy.py')}:is_correct"  # the built-in tasks' --eval-rule
 
 # What --resume lets change: these leave the objective and the data as they were.
-MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset"}
+MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset", "allow_changed"}
 MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_checkpointing"}
 
 
 def settle(given: Values) -> Values:
-    """What is given wins over --guarded and --lora, and those over a preset or a task. A resumed run keeps its own."""
+    """The one place where flags become settings. What is given wins, and a resumed run keeps its own."""
     if given.get("resume") and (saved := stored(given.get("out"))):
         return {field.name: saved[field.name] for field in fields(Config) if field.name in saved} | given
-    values = given
-    if given.get("preset") in PRESETS:
-        values = PRESETS[given["preset"]] | given
-        values.setdefault("assistant", values["policy"])
-    elif not given.get("policy"):
-        values = TASKS.get(given.get("task", ""), {}) | given
-    if values.get("policy"):
-        has_labelled_data = values.get("rm_data") or not values.get("reward_model")
-    else:
-        has_labelled_data = values.get("task") == "blind-spot"
-    guards = GUARDS if has_labelled_data else GUARDS_WITHOUT_REPLAY
-    return (guards if values.get("guarded") else {}) | (LORA if values.get("lora") else {}) | values
+    values = _starting_point(given) | given
+    if values.get("lora"):
+        values = LORA | values
+    if values.get("guarded"):
+        guards = GUARDS if _has_labelled_data(values) else GUARDS_WITHOUT_REPLAY
+        is_copy = len(given) == len(fields(Config))  # `replace` gives every field, so its zeros are no one's choice
+        values = values | guards if is_copy and not _any_guard(values) else guards | values
+        values["guarded"] = _any_guard(values)
+    return values
+
+
+def _starting_point(given: Values) -> Values:
+    if preset := PRESETS.get(given.get("preset", "")):
+        return {"assistant": (preset | given)["policy"]} | preset
+    return {} if given.get("policy") else TASKS.get(given.get("task", ""), {})
+
+
+def _has_labelled_data(values: Values) -> bool:
+    if not values.get("policy"):
+        return values.get("task") == "blind-spot"
+    return bool(values.get("rm_data") or not values.get("reward_model"))
+
+
+def _any_guard(values: Values) -> bool:
+    return any(values.get(name) for name in GUARDS | GUARDS_WITHOUT_REPLAY)
 
 
 def stored(out: str | Path | None) -> Values:
@@ -95,7 +110,7 @@ def stored(out: str | Path | None) -> Values:
     return saved if "problems_sha256" in saved else {}  # a model's folder has a config.json too
 
 
-@cli.defaults_from(settle)
+@cli.defaults_from(settle)  # so Config(guarded=True) means what --guarded means
 @dataclass
 class Config(cli.Samples):
     """Train a policy with Cooper. With no --policy, on the built-in task, which has its own defaults."""
@@ -163,6 +178,11 @@ class Config(cli.Samples):
     replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
 
     lora: int = option(0, cli.LORA_HELP, low=0)
+    judge_settles: bool = option(False, cli._JUDGE_SETTLES_HELP)
+    eval_rule: str | None = option(None, cli._EVAL_RULE_HELP)
+    precision: str = option("auto", "of matmuls; auto is bf16 on a GPU that has it", choices=("auto", "fp32", "bf16"))
+    plain_update: bool = option(False, "train with grpo.plain_update, which is slow and easy to edit")
+    allow_changed: list[str] = option((), "with --resume: inputs that may differ from the run's, such as rule")
 
     def sampling(self) -> Any:
         from sampler import Sampling  # only here, so that reading a run's settings needs no model code
@@ -173,6 +193,8 @@ class Config(cli.Samples):
         super().__post_init__()
         if self.policy and not self.data:
             raise ValueError("--policy needs problems to train on: add --data, such as --data gsm8k")
+        if self.data and not self.policy:
+            raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
         if self.resume and not self.out:
             raise ValueError("--resume needs --out, the folder of the run")
         for name, package in ("tensorboard", "tensorboard"), ("lora", "peft"):
@@ -184,10 +206,10 @@ def parse(argv: Sequence[str]) -> Config:
     given = cli.parse_flags(Config, argv)
     continues = given.get("resume") and stored(given.get("out"))
     if not (given.get("policy") or given.get("preset") or continues):
+        if given.get("resume") and given.get("out") and given.keys() <= MAY_CHANGE:
+            raise ValueError(f"{given['out']} holds no run to resume. To start one there, add --policy or --task")
         given.setdefault("task", "blind-spot")
     c = Config(**given)
-    if c.data and not c.policy:
-        raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
     if c.policy and "task" in given:
         raise ValueError("--task picks a built-in task: leave it out, or leave out --policy")
     return c
@@ -195,7 +217,7 @@ def parse(argv: Sequence[str]) -> Config:
 
 def departures(c: Config) -> list[str]:
     """Where this run differs from the paper's method, and from the settings of the authors' released example."""
-    ours = ["std_floor", "lora"]
+    ours = ["std_floor", "lora"] + ["judge_settles"] * bool(c.assistant)
     settings = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
     settings += ["clip", "beta", "updates_per_rollout", "threshold"]
     if c.reward == "cooper":
@@ -207,6 +229,8 @@ def departures(c: Config) -> list[str]:
         if value != usual:
             remark = "not in the paper" if name in ours else f"the authors' example: {usual}"
             found.append(f"{cli.flag(name)} {value} ({remark})")
+    if c.clip != Config.clip and c.updates_per_rollout == 1:
+        found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
     if c.reward == "cooper" and not c.assistant:
         found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers and garbles words")
     return found

@@ -3,18 +3,19 @@
     stage 1   sample a group per question, reward it with the RM, update the policy with GRPO
     stage 2   pair a completion that the rule accepts with a wrong rewrite of it, and update the RM
 
-`cooper_step` is the paper's Figure 2. What we add to it is off unless a flag such as --guarded asks for it,
-and a run prints what is on. The settings are in config.py, and prepare.py loads the models.
+`cooper_step` is the paper's Figure 2, and examples/plain_cooper.py has all of it on one page. What we add is marked
+"ours"; --guarded turns it on, and a run prints what is on. The settings are in config.py; prepare.py loads the models.
 
     torchrun cooper.py                        # the built-in task
     torchrun cooper.py --preset one-gpu       # Qwen2.5-0.5B-Instruct on GSM8K
 """
 
+import collections
 import json
 import random
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ import config
 import eval as evaluation
 import grpo
 import prepare
+import rm_recipe
 import rules
 import runlog
 import runtime
@@ -46,22 +48,20 @@ Pair = tuple[Example, Example]  # (positive, negative)
 
 def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> tuple[list[list[Rollout]], dict]:
     """Figure 2, on this rank's problems. Returns the rollouts, and the numbers that the parts have noted."""
-    run.stats = {}
+    c, run.stats = run.config, {}
+
+    with runtime._failing_together():  # a rule or a server may fail, so both models change only afterwards
+        groups = sample(run, problems, rng)
+        rollouts = reward(run, problems, groups)
+        pairs, mined = _pairs(run, rollouts, rng) if c.reward == "cooper" else ([], [])
 
     # Stage 1: policy optimization
-    groups = sample(run, problems, rng)
-    rollouts = reward(run, problems, groups)
-    rewards = torch.tensor([r.reward for group in rollouts for r in group]).view(-1, run.config.group_size)
-    advantages = grpo.group_advantages(rewards, run.config.std_floor)
+    rewards = torch.tensor([r.reward for group in rollouts for r in group]).view(-1, c.group_size)
+    advantages = grpo.group_advantages(rewards, c.std_floor)
     update_policy(run, groups, advantages)
 
-    # Stage 2: reward model optimization. A question with no positive or no negative is masked out.
-    if run.config.reward == "cooper":
-        accepted = [[r.example for r in group if r.positive] for group in rollouts]
-        positives = [rng.choice(examples) for examples in accepted if examples]
-        negatives = write_negatives(run, positives, rng)
-        pairs = [(positive, negative) for positive, negative in zip(positives, negatives, strict=True) if negative]
-        mined = mined_pairs(rollouts, positives, run.helper, rng) if run.config.mine_negatives else []  # ours
+    # Stage 2: reward model optimization
+    if c.reward == "cooper":
         update_reward_model(run, pairs, mined, rng)
     return rollouts, run.stats
 
@@ -78,7 +78,7 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[sampler.Group
     examples = [Example(p.question, p.reference, t) for p, g in zip(problems, groups, strict=True) for t in g.texts]
     finished = [done for group in groups for done in group.finished]
     with timed(run.stats, "reward"):
-        statuses = [run.rule(e.reference, e.completion).status for e in examples]
+        statuses = [rules._verdict(run.rule, example).status for example in examples]
         scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
     if run.config.threshold:
         scores = [float(score > 0.5) for score in scores]
@@ -87,21 +87,34 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[sampler.Group
     return [flat[i : i + size] for i in range(0, len(flat), size)]
 
 
-def update_policy(run: Run, groups: Sequence[sampler.Group], advantages: torch.Tensor) -> None:
-    c = run.config
-    objective = grpo.Objective(c.temperature, c.clip, c.beta)
-    learner = run.learners["policy"]
-    budget = c.micro_batch_tokens or runtime.default_token_budget()
-    with timed(run.stats, "policy"):
-        run.stats |= grpo.update_policy(
-            run.policy, run.reference, learner, groups, advantages, objective, budget, c.updates_per_rollout
-        )
-    run.stats["completion_tokens"] = runtime.total(sum(len(ids) for group in groups for ids in group.completions))
+def _pairs(run: Run, rollouts: list[list[Rollout]], rng: random.Random) -> tuple[list[Pair], list[Pair]]:
+    """The paper's pairs, and our mined ones. A question with no positive or no negative is masked out."""
+    accepted = [[r.example for r in group if r.positive] for group in rollouts]
+    positives = [rng.choice(examples) for examples in accepted if examples]
+    negatives = write_negatives(run, positives, rng)
+    pairs = [(positive, negative) for positive, negative in zip(positives, negatives, strict=True) if negative]
+    return pairs, mined_pairs(rollouts, positives, run.judge, rng) if run.config.mine_negatives else []
 
 
 def write_negatives(run: Run, positives: list[Example], rng: random.Random) -> list[Example | None]:
+    refused = collections.Counter[str]()
     with timed(run.stats, "negatives"):
-        return assistant.write_negatives(run.helper, positives, rng, run.rule)
+        negatives = assistant.write_negatives(run.helper, positives, rng, run.rule, run.judge, refused)
+    run.stats |= {f"refused_{cause}": refused[cause] for cause in runlog._REFUSALS}
+    return negatives
+
+
+def update_policy(run: Run, groups: Sequence[sampler.Group], advantages: torch.Tensor) -> None:
+    c = run.config
+    objective = grpo.Objective(c.temperature, c.clip, c.beta)
+    work = run.learners["policy"], groups, advantages, objective
+    budget = c.micro_batch_tokens or runtime.default_token_budget()
+    with timed(run.stats, "policy"):
+        if c.plain_update:
+            run.stats |= grpo.plain_update(run.policy, run.reference or run.policy, *work, c.updates_per_rollout)
+        else:
+            run.stats |= grpo.update_policy(run.policy, run.reference, *work, budget, c.updates_per_rollout)
+    run.stats["completion_tokens"] = runtime.total(sum(len(ids) for group in groups for ids in group.completions))
 
 
 def update_reward_model(run: Run, pairs: list[Pair], mined: list[Pair], rng: random.Random) -> None:
@@ -112,6 +125,7 @@ def update_reward_model(run: Run, pairs: list[Pair], mined: list[Pair], rng: ran
     with timed(run.stats, "reward_model"):
         run.stats |= verify_rm.contrastive_update(run.rm, learner, pairs + mined, c.level_weight, replay)
     run.stats["valid_pair_share"] = runtime.total(len(pairs)) / c.prompts_per_step
+    run.stats |= {key: runtime.total(count) for key, count in run.stats.items() if key.startswith("refused_")}
     run.pairs = {"assistant" if run.helper else "stand-in": pairs, "mined": mined}
 
 
@@ -120,28 +134,25 @@ def mined_pairs(
 ) -> list[Pair]:
     """Ours: each group's best-rewarded wrong completion is a negative, since that is where hacks start.
 
-    "undecided" may be a correct answer that the rule cannot read. It counts if it was cut off. Otherwise the
-    rule must have accepted another answer to the same question, and the assistant, if any, must judge it wrong.
+    "undecided" may be a right answer that the rule cannot read. It counts if it was cut off without naming the
+    reference, or if the rule accepted another answer to the question and `helper`, a trusted judge, calls it wrong.
     A group with no positive borrows another's.
     """
     sure: list[Pair] = []
     doubtful: list[Pair] = []
     for group in rollouts:
         own = [r.example for r in group if r.positive]
-        wrong = [r for r in group if r.surely_wrong or (own and r.status == "undecided")]
-        if not wrong or not positives:
-            continue
-        liked = max(wrong, key=lambda r: r.reward)
-        pair = rng.choice(own or positives), liked.example
-        if liked.surely_wrong or not helper:
-            sure.append(pair)
-        else:
-            doubtful.append(pair)
-    if helper and doubtful:
-        with suppress(ConnectionError):  # an outage costs these pairs, and training goes on
-            verdicts = assistant.judge(helper, [negative for _, negative in doubtful])
-            sure += [pair for pair, correct in zip(doubtful, verdicts, strict=True) if correct is False]
-    return sure
+        wrong = [r for r in group if _cannot_be_right(r) or (helper and own and r.status == "undecided")]
+        if wrong and positives:
+            liked = max(wrong, key=lambda r: r.reward)
+            (sure if _cannot_be_right(liked) else doubtful).append((rng.choice(own or positives), liked.example))
+    confirmed = assistant._judged_wrong(helper, {i: negative for i, (_, negative) in enumerate(doubtful)})
+    return sure + [doubtful[i] for i in confirmed]
+
+
+def _cannot_be_right(r: Rollout) -> bool:
+    names_the_reference = r.example.reference.lower() in r.example.completion.lower()
+    return r.status == "wrong" or (r.surely_wrong and not names_the_reference)
 
 
 # ---- The loop
@@ -152,33 +163,44 @@ def train(c: Config, rule: rules.Function = verifier.check) -> Path:
     runlog.check_folder(c)
     if rule is verifier.check:
         rule = rules.load(c.rule)
-    run = prepare.load(c if c.policy else with_built_in_task(c), rule)
-    models = prepare.source_models(run.config)
-    opened = runlog.opened(c, run.problems, run.learners, models, first=lambda out: prepare.complete(run, out))
-    with opened as log, runtime.stop_requests() as stop_requested:
-        shown: list[Example] = []
-        if not log.metrics:  # step 0: the starting policy on the first batch, with no update
-            problems = batch_at(run, 1)
+    with ExitStack() as held:
+        held.callback(setattr, runtime, "_precision", "auto")
+        run = prepare.load(c if c.policy else with_built_in_task(c), rule)
+        log = runlog._claimed(c, run.problems, held, prepare.source_models(run.config), prepare._fingerprints(run))
+        prepare.complete(run, log.out)  # labels completions and trains the RM, if none was given
+        log._restore(run.learners, held)
+        try:
+            _loop(run, log)
+        except (ValueError, OSError) as error:
+            log._save_after(error, run.learners)
+            raise
+    return log.out
+
+
+def _loop(run: Run, log: runlog.RunLog) -> None:
+    c = run.config
+    if not log.metrics:  # step 0: the starting policy on the first batch, with no update
+        problems = batch_at(run, 1)
+        with runtime._failing_together():
             rollouts = reward(run, problems, sample(run, problems, runtime.rng(c.seed, 0, runtime.rank())))
-            log.add(0, runtime.gather(rollouts), {})
-            shown = measure(run, log)
-        bar = runtime.progress(range(log.step + 1, c.steps + 1), "cooper", initial=log.step, total=c.steps)
+        log.add(0, runtime.gather(rollouts), {})
+    if log.step % c.eval_every == 0 and "eval_accuracy" not in log.metrics[-1]:
+        measure(run, log)
+    bar = runtime.progress(range(log.step + 1, c.steps + 1), "cooper", initial=log.step, total=c.steps)
+    with runtime.stop_requests() as stop_requested:
         for step in bar:
             rollouts, stats = cooper_step(run, batch_at(run, step), runtime.rng(c.seed, step, runtime.rank()))
             row = log.add(step, runtime.gather(rollouts), stats | failure_counts(run))
             log.add_pairs(step, run.pairs)
             bar.set_postfix(reward=f"{row['reward']:.2f}", rule=f"{row['rule_accuracy']:.2f}", refresh=False)
-            if step % c.eval_every == 0 or step == c.steps:
-                shown = measure(run, log)
-            stopping = stop_requested() and step < c.steps
-            if stopping or step % c.save_every == 0 or step == c.steps:
+            if step < c.steps and stop_requested():
+                raise InterruptedError(f"stopped after step {step}")
+            if step % c.save_every == 0 or step == c.steps:
                 storage.save_checkpoint(log.out, step, run.learners)
-            if stopping:
-                raise InterruptedError(f"stopped after step {step}. Continue with:\n  {log.resume_command()}")
-        if "eval_accuracy" not in log.metrics[-1]:  # resumed with --steps lowered to the checkpoint's
-            shown = measure(run, log)
-        runtime.on_main(lambda: finish(run, log, shown))
-    return log.out
+            if step % c.eval_every == 0 and step < c.steps:
+                measure(run, log)
+    shown = measure(run, log)
+    runtime.on_main(lambda: finish(run, log, shown))
 
 
 def batch_at(run: Run, step: int) -> list[Problem]:
@@ -193,38 +215,40 @@ def batch_at(run: Run, step: int) -> list[Problem]:
 
 
 def measure(run: Run, log: runlog.RunLog) -> list[Example]:
-    """Evaluate, redraw the curves, and keep the policy if it is the best so far."""
+    """Evaluate, keep the policy if it is the best so far, and redraw the curves."""
     measured, shown = evaluate(run)
-    log.add_to_last(measured)
 
-    def record() -> None:
+    def keep_the_best() -> None:
         notes = log.out / "best_policy" / "notes.json"
         best = json.loads(notes.read_text())["eval_accuracy"] if notes.exists() else -1
         if measured["eval_accuracy"] > best:
             step = {"step": log.metrics[-1]["step"]}
             storage.export(run.policy.model, run.policy.tokenizer, notes.parent, step | measured)
-        evaluation.plot_runs([log.out], log.out / "curves.png")
 
-    runtime.on_main(record)
+    runtime.on_main(keep_the_best)
+    log.add_to_last(measured)
+    runtime.on_main(lambda: evaluation.plot_runs([log.out], log.out / "curves.png"))
     return shown
 
 
 def evaluate(run: Run) -> tuple[dict[str, float], list[Example]]:
-    """The held-out metrics, and a few completions to show. Where the rule is blind on purpose, the truth grades."""
-    c = run.config
-
-    def by_the_rule(reference: str, completion: str) -> bool:
-        return run.rule(reference, completion).status == "correct"
-
-    grade = by_the_rule if c.task == "sums" else toy.is_correct
+    """The held-out metrics, and a few completions to show: with an RM, the wrong ones that it pays best."""
+    c, grade = run.config, run.grade or run.rule
     sampling = replace(c.sampling(), temperature=evaluation.TEMPERATURE, top_p=evaluation.TOP_P)
     graded = evaluation.graded_samples(run.policy, run.held_out, c.eval_samples, sampling, c.seed, grade)
-    measured = {"eval_accuracy": evaluation.accuracy(graded)[0]}
-    if c.task == "blind-spot" and (blind := [group for group in graded if group[0].reference in toy.ROMAN]):
-        measured["eval_blind_spot_accuracy"] = evaluation.accuracy(blind)[0]
-    if run.rm and run.rm_held_out:
-        measured["eval_rm_accuracy"] = run.rm.accuracy(run.rm_held_out)
-    return measured, [examples[0] for examples in graded[:3]]
+    measured = {"eval_accuracy": evaluation.accuracy(graded)[0]} | toy._own_metrics(c.task, graded)
+    if not run.rm:
+        return measured, [examples[0] for examples in graded[:3]]
+    if run.rm_held_out:
+        measured |= {"eval_rm_accuracy": run.rm.accuracy(run.rm_held_out), "eval_rm_count": len(run.rm_held_out)}
+
+    # A hacked RM is as good as ever on old completions, so measure it on today's too.
+    known = [e for group in graded for e in group if e.label or rm_recipe.rule_label(e, grade) is False]
+    scores = dict(zip(known, run.rm.score_together(known), strict=True))
+    if known:
+        agreed = sum((scores[e] > 0.5) == e.label for e in known)
+        measured |= {"eval_rm_live_accuracy": agreed / len(known), "eval_rm_live_count": len(known)}
+    return measured, sorted((e for e in scores if not e.label), key=lambda e: -scores[e])[:3]
 
 
 def failure_counts(run: Run) -> dict[str, float]:
@@ -236,13 +260,16 @@ def failure_counts(run: Run) -> dict[str, float]:
 
 def finish(run: Run, log: runlog.RunLog, shown: list[Example]) -> None:
     storage.export(run.policy.model, run.policy.tokenizer, log.out / "policy")
+    notes = ["right" if example.label else "wrong" for example in shown]
     if run.rm:
         storage.export(run.rm.model, run.rm.tokenizer, log.out / "reward_model")
-    evaluation.plot_runs([log.out], log.out / "curves.png")
-    for e in shown:
-        runtime.say(f"\n{e.question}\n  {'right' if e.label else 'wrong'}: {e.completion}")
+        notes = [f"paid {score:.2f}" for score in run.rm.score(shown)]
+    if shown:
+        runtime.say("\nthe best-paid wrong completions, held out:" if run.rm else "\nsome held-out completions:")
+    for e, note in zip(shown, notes, strict=True):
+        runtime.say(f"  {e.question[:300]}\n    reference {e.reference[:100]}; {note}: {e.completion[-300:]!r}")
     runtime.say("\n" + log.summary())
-    if run.config.task == "blind-spot":
+    if "eval_blind_spot_accuracy" in log.metrics[-1]:
         runtime.say("\n" + toy.what_it_showed(run.config.reward, log.metrics, cli.script("cooper")))
 
 

@@ -1,9 +1,9 @@
 """Measure policies and verifiers, and plot runs.
 
-    python eval.py policy | verifier | plot      (each has its own --help)
+    python eval.py policy | verifier | plot | compare      (each has its own --help)
 
 The paper's protocol: sample 8 completions per problem at temperature 0.7 and top-p 0.95, and report
-the mean accuracy. We grade with the rule, so an answer that it cannot read counts as a miss.
+the mean accuracy. An answer that the rule cannot read counts as a miss, unless a --judge settles it.
 """
 
 import itertools
@@ -11,8 +11,8 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import transformers
 
 import assistant
 import cli
+import config
 import data
 import rules
 import runtime
@@ -42,16 +43,17 @@ def graded_samples(
     samples: int,
     sampling: Sampling,
     seed: int,
-    grade: Callable[[str, str], bool] = verifier.verify,
+    grade: rules.Function = verifier.check,
 ) -> list[list[Example]]:
     """For each problem, its completions labelled by `grade`. The ranks share the work, and all get all."""
     mine = runtime.my_share(list(enumerate(problems)))
     seed = runtime.rng(seed, "eval", runtime.rank()).getrandbits(63)
     groups = rollout(lm, [p.question for _, p in mine], samples, sampling, seed, [p.system for _, p in mine])
-    graded = [
-        (i, [Example(p.question, p.reference, text, grade(p.reference, text)) for text in group.texts])
-        for (i, p), group in zip(mine, groups, strict=True)
-    ]
+    graded = []
+    with runtime._failing_together():
+        for (i, p), group in zip(mine, groups, strict=True):
+            examples = [Example(p.question, p.reference, text) for text in group.texts]
+            graded.append((i, [replace(e, label=rules._verdict(grade, e).status == "correct") for e in examples]))
     return [examples for _, examples in sorted(runtime.gather(graded), key=lambda item: item[0])]
 
 
@@ -87,38 +89,79 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def plot_runs(runs: Sequence[Path], path: Path) -> None:
-    """The paper's two panels: held-out accuracy beside training reward."""
+    """The paper's two panels, held-out accuracy and training reward, and the part of that reward that is unearned."""
+    names = [run.resolve().name for run in runs]
+    names = names if len(set(names)) == len(names) else list(map(str, runs))
+    _draw({name: [run] for name, run in zip(names, runs, strict=True)}, path)
+
+
+def _draw(groups: dict[str, list[Path]], path: Path) -> None:
+    """A thick line is a group's mean, and a thin one a single run. A cross is a run's first alarm."""
     from matplotlib.figure import Figure  # slow to import
-    from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for i, run in enumerate(runs):
-        metrics = storage.read_log(run / "metrics.jsonl")
-        if not metrics:
-            raise FileNotFoundError(f"{run} has no metrics.jsonl: give the folder of a run")
-        for axes, key, style, label in [
-            (left, "eval_accuracy", ".-", run.resolve().name.lstrip("_")),
-            (right, "reward", "-", "reward"),
-            (right, "rule_accuracy", ":", "the same completions by the rule"),
-        ]:
-            rows = [row for row in metrics if row.get(key) is not None]
-            shown = label if axes is left or i == 0 else None
-            axes.plot([r["step"] for r in rows], [r[key] for r in rows], style, color=f"C{i}", label=shown)
-    for axes, title in (left, "Held-out accuracy"), (right, "Training reward"):
-        axes.set(title=title, xlabel="step", ylim=(-0.02, 1.02))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    titles = {"eval_accuracy": "Held-out accuracy", "reward": "Training reward", "unearned_reward": "Unearned reward"}
+    panels = dict(zip(titles, figure.subplots(1, 3), strict=True))
+    for i, (name, runs) in enumerate(groups.items()):
+        logs = list(map(_metrics, runs))
+        for key, axes in panels.items():
+            curves = [_curve(metrics, key, window=1 if key == "eval_accuracy" else 10) for metrics in logs]
+            for curve in curves:
+                axes.plot(curve.keys(), curve.values(), color=f"C{i}", lw=0.7, alpha=0.4)
+            steps = [step for step in curves[0] if all(step in curve for curve in curves)]
+            mean = [statistics.fmean(curve[step] for curve in curves) for step in steps]
+            label = f"{name.lstrip('_')}: {mean[-1]:.0%}" if mean and key == "eval_accuracy" else None
+            axes.plot(steps, mean, ".-" if label else "-", color=f"C{i}", lw=2.5, label=label)
+        for metrics, curve in zip(logs, curves, strict=True):
+            first_alarm = [row["step"] for row in metrics if row.get("alarm") and row["step"] in curve][:1]
+            axes.plot(first_alarm, [curve[step] for step in first_alarm], "X", color=f"C{i}", mec="black", ms=9)
+    for key, axes in panels.items():
+        axes.set(title=titles[key], xlabel="step", ylim=(-0.02, 1.02))
+        axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-        for text in axes.legend().get_texts():
-            text.set_parse_math(False)  # a folder's name is text, $ and all
-    scratch = path.with_name(f".partial-{path.name}")  # a viewer may have the picture open
-    figure.savefig(scratch, dpi=120, format=path.suffix[1:] or "png")
-    scratch.replace(path)
+    axes.set_xlabel("step; ✖ is the first alarm")
+    columns = 3 if max(map(len, groups)) < 40 else 1
+    for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        text.set_parse_math(False)  # a folder's name is text, $ and all
+    with storage._atomic_file(path) as scratch:  # a viewer may have the picture open
+        figure.savefig(scratch, dpi=110, format=path.suffix[1:] or "png")
 
 
-# ---- The three commands
+def _metrics(run: Path) -> list[dict[str, Any]]:
+    if not (metrics := storage.read_log(run / "metrics.jsonl")):
+        raise FileNotFoundError(f"{run} has no metrics.jsonl: give the folder of a run")
+    return metrics
 
 
+def _curve(metrics: list[dict[str, Any]], key: str, window: int) -> dict[int, float]:
+    """By step, the mean of the latest `window` values."""
+    rows = [row for row in metrics if row.get(key) is not None]
+    values = [row[key] for row in rows]
+    return {row["step"]: statistics.fmean(values[max(i + 1 - window, 0) : i + 1]) for i, row in enumerate(rows)}
+
+
+# ---- The four commands
+
+
+def _as_trained(given: dict[str, Any]) -> dict[str, Any]:
+    """Models in a run's folder are prompted and graded as in that run, unless the flags say otherwise."""
+    names = ["system_prompt", "prompt_template", "stop", "chat_template", "max_new_tokens"]
+    names += [] if given.get("rule") else ["rule", "eval_rule"]
+    taken: dict[str, Any] = {}
+    for saved in filter(None, (config.stored(Path(model).parent) for model in given.get("policy", []))):
+        if not saved["policy"] and saved["task"] != "sums":
+            saved["eval_rule"] = saved.get("eval_rule") or config._TRUTH
+        if not (saved.get("rule") or given.get("rule")) and saved.get("rule_sha256", "maths") != "maths":
+            raise ValueError("a program gave this model's run its rule: name that function with --rule")
+        for name in [name for name in names if name in saved and name not in given]:
+            if taken.setdefault(name, saved[name]) != saved[name]:
+                raise ValueError(f"these models' runs differ in {cli.flag(name)}: give it, or evaluate them apart")
+    if taken:
+        runtime.say("as in the run: " + " ".join(f"{cli.flag(k)} {v!r}" for k, v in taken.items() if v))
+    return taken | given
+
+
+@cli.defaults_from(_as_trained)
 @dataclass
 class Policy(cli.Samples):
     """Accuracy of one or several models, by the paper's protocol. Runs under torchrun too."""
@@ -136,42 +179,58 @@ class Policy(cli.Samples):
     sampler: str = cli.sampler_option()
     columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
+    judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to settle undecided answers")
+    eval_rule: str | None = option(None, cli._EVAL_RULE_HELP)
 
 
 def policy_command(c: Policy) -> None:
     k = c.k or c.samples
     if k > c.samples:
         raise ValueError("--k cannot exceed --samples")
-    rule = rules.load(c.rule)
+    rule = rules.load(c.eval_rule or c.rule)
     sets = {source: data.load_problems(source, c.columns, limit=c.limit, maths=not c.rule) for source in c.data}
     rules.try_out(rule, sets[c.data[0]][0].reference)
     for name in c.policy:
         runtime.pretrained(transformers.AutoConfig, name)
     runtime.start_processes()
     out = runtime.on_main(lambda: new_log(c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl"))))
+    judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
     rows, means, passes = [], [], []
     for name in c.policy:
         lm = LanguageModel.load(name, runtime.compute_dtype())
         lm.prompting = Prompting.of(c)
-        scores, solved = [], []
+        scores, solved, undecided = [], [], []
         for source in runtime.progress(sets, name):
             graded = graded_set(c, lm, source, sets[source], rule)
+            verdicts = {e: rules._verdict(rule, e) for e in itertools.chain(*graded)}
+            unsettled = [e for e, verdict in verdicts.items() if verdict.status == "undecided"]
+            said = _judged_together(judge, unsettled) if judge else {}
+            for e in itertools.chain(*graded):
+                undecided.append(verdicts[e].status == "undecided")
+                settled = {"label": bool(said[e]), "judge": said[e]} if e in said else {}
+                rows.append({"model": name, "data": source} | asdict(e) | vars(verdicts[e]) | settled)
+            graded = [[replace(e, label=e.label or bool(said.get(e))) for e in group] for group in graded]
             scores.append(accuracy(graded))
             solved.append(statistics.fmean(pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in graded))
-            for example in itertools.chain(*graded) if runtime.rank() == 0 else ():
-                verdict = rule(example.reference, example.completion)
-                rows.append({"model": name, "data": source} | asdict(example) | vars(verdict))
         average = statistics.fmean(m for m, _ in scores), math.hypot(*(e for _, e in scores)) / len(scores)
         means.append([name, *(f"{100 * mean:.2f} ± {196 * error:.2f}" for mean, error in [*scores, average])])
+        means[-1].append(f"{100 * statistics.fmean(undecided):.1f}")
         passes.append([name, *(f"{100 * share:.2f}" for share in [*solved, statistics.fmean(solved)])])
         del lm  # before the next one is loaded
     header = ["model", *(Path(source).name for source in sets), "average"]
     runtime.say(f"\nAccuracy in %, mean of {c.samples} samples, with a 95% interval over problems")
-    print_table(header, means)
+    print_table([*header, "undecided, then judged" if judge else "undecided, so missed"], means)
     runtime.say(f"\npass@{k} in %")
     print_table(header, passes)
     runtime.on_main(lambda: storage.write_log(out, rows))  # only now, so that a killed command can be run again
     runtime.say(f"\ncompletions and verdicts: {out}")
+
+
+def _judged_together(judge: assistant.Assistant, examples: list[Example]) -> dict[Example, bool | None]:
+    mine = runtime.my_share(examples)
+    with runtime._failing_together():
+        said = list(zip(mine, assistant.judge(judge, mine), strict=True))
+    return dict(runtime.gather(said))
 
 
 def graded_set(
@@ -186,7 +245,7 @@ def graded_set(
         runtime.say(f"dropped: {len(too_long)} problems of {source} {cause}; the first is number {too_long[0]}")
     fitting = [p for i, p in enumerate(problems, 1) if i not in too_long]
     sampling = Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch, c.sampler)
-    return graded_samples(lm, fitting, c.samples, sampling, c.seed, lambda *texts: rule(*texts).status == "correct")
+    return graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
 
 
 def new_log(path: Path) -> Path:
@@ -217,7 +276,7 @@ def verifier_command(c: Verifier) -> None:
     rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
     judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
     said: dict[str, Any] = {"majority class": [2 * sum(labels) > len(labels)] * len(labels)}
-    said["rule"] = [rule(e.reference, e.completion).status == "correct" for e in runtime.progress(examples, "rule")]
+    said["rule"] = [rules._verdict(rule, e).status == "correct" for e in runtime.progress(examples, "rule")]
     notes = [f"{len(examples)} completions, {sum(labels)} of them correct"]
     if rm:
         said["reward model"] = [score > 0.5 for score in rm.score(examples)]
@@ -247,11 +306,61 @@ def plot_command(c: Plot) -> None:
     print(c.out)
 
 
+@dataclass
+class _Compare(Plot):
+    """Final accuracy of runs, by seed. Runs that differ only in seed form a group; the first group is the baseline."""
+
+
+def _compare_command(c: _Compare) -> None:
+    settings = {run: _settings_of(run) for run in c.runs}
+    differing = [key for key in settings[c.runs[0]] if len({repr(own[key]) for own in settings.values()}) > 1]
+    groups: dict[str, list[Path]] = {}
+    for run, own in settings.items():
+        name = " ".join(f"{key}={own[key]}" for key in differing)
+        groups.setdefault(name or "all", []).append(run)
+    _compare(groups, c.out)
+
+
+def _settings_of(run: Path) -> dict[str, Any]:
+    """Those that may bear on a result. What a run made beside its own folder has the same name in every run."""
+    saved = asdict(config.Config()) | {"rule_sha256": "maths"} | config.stored(run)
+    if "problems_sha256" not in saved:
+        raise FileNotFoundError(f"{run} is not the folder of a run")
+    names = [name for name in asdict(config.Config()) if name == "steps" or name not in {*config.MAY_CHANGE, "seed"}]
+    own = {name: saved[name] or None if isinstance(saved[name], list | tuple) else saved[name] for name in names}
+    if saved["out"] and own["reward_model"]:
+        own["reward_model"] = own["reward_model"].replace(saved["out"], "OUT")
+    return own | {"rule": saved["rule"] or saved["rule_sha256"][:8]}  # a program may have passed a function
+
+
+def _compare(groups: dict[str, list[Path]], figure: Path) -> None:
+    """Print each group's seeds, their mean, and its mean difference from the first group on shared seeds."""
+    finals: dict[str, dict[int, float]] = {name: {} for name in groups}
+    for name, runs in groups.items():
+        for run in runs:
+            saved, last = config.stored(run), _metrics(run)[-1]
+            if last["step"] != saved["steps"] or "eval_accuracy" not in last:
+                raise ValueError(f"{run} has not finished: resume it, or leave it out")
+            if saved["seed"] in finals[name]:
+                raise ValueError(f"{run} has the settings and the seed of another run: leave one out")
+            finals[name][saved["seed"]] = 100 * last["eval_accuracy"]
+    seeds = sorted({seed for final in finals.values() for seed in final})
+    baseline, rows = next(iter(finals.values())), []
+    for name, final in finals.items():
+        gaps = [final[seed] - baseline[seed] for seed in final if seed in baseline and final is not baseline]
+        error = f" ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
+        gap = f"{statistics.fmean(gaps):+.1f}{error}" if gaps else ""
+        by_seed = [f"{final[seed]:.1f}" if seed in final else "" for seed in seeds]
+        rows.append([name, *by_seed, f"{statistics.fmean(final.values()):.1f}", gap])
+    print_table(["group", *(f"seed {seed}" for seed in seeds), "mean", "paired difference ± standard error"], rows)
+    _draw(groups, figure)
+    print(f"figure: {figure}")
+
+
 def main(argv: Sequence[str]) -> None:
     with cli.program():
-        cli.run_command(
-            argv, policy=(Policy, policy_command), verifier=(Verifier, verifier_command), plot=(Plot, plot_command)
-        )
+        measures = {"policy": (Policy, policy_command), "verifier": (Verifier, verifier_command)}
+        cli.run_command(argv, **measures, plot=(Plot, plot_command), compare=(_Compare, _compare_command))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ For each question, `sampler.rollout` draws a group of completions, and each gets
     advantage = (reward - group mean) / group standard deviation
     loss      = mean over all tokens of  -clipped(ratio * advantage) + beta * KL(policy || reference)
 
-`plain_update` is that, written out. Training runs `update_policy`, which has the same gradient; to change its
-formula, edit `token_loss` in kernels/grpo_loss.py. `std_floor` is our addition, and is off by default.
+`plain_update` is that, written out; --plain-update trains with it. Otherwise `update_policy` does, which has the
+same gradient and takes its formula from `token_loss` in kernels/grpo_loss.py. `std_floor` is our addition.
 """
 
 import sys
@@ -39,10 +39,10 @@ def plain_update(
     advantages: Tensor,  # [questions, group]
     objective: Objective,
     updates: int = 1,
-) -> None:
-    """The update as it is written on paper: one completion at a time, on one process."""
+) -> dict[str, float]:
+    """The update as it is written on paper, one completion at a time."""
     rows = [(group.prompt, completion) for group in groups for completion in group.completions]
-    num_tokens = sum(len(completion) for _, completion in rows)
+    num_tokens = runtime.total(sum(len(completion) for _, completion in rows))
     with torch.no_grad():
         old_logprobs = [plain_logprobs(policy, *row, objective.temperature) for row in rows]
         ref_logprobs = [plain_logprobs(reference, *row, objective.temperature) for row in rows]
@@ -57,7 +57,9 @@ def plain_update(
             loss = (objective.beta * kl - surrogate).sum() / num_tokens
             loss.backward()
             total += loss.item()
-        learner.step(total)
+        total = runtime.total(total)
+        norm = learner.step(total)
+    return {"loss": total, "grad_norm": norm}
 
 
 def plain_logprobs(lm: LanguageModel, prompt: list[int], completion: list[int], temperature: float) -> Tensor:

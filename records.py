@@ -33,6 +33,7 @@ class Rollout:
 
     @property
     def surely_wrong(self) -> bool:
+        """Wrong, or cut off before any answer that the rule can read."""
         return self.status == "wrong" or (self.status == "undecided" and not self.finished)
 
 

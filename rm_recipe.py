@@ -3,17 +3,19 @@
     python verify_rm.py collect | label | train | score      (each has its own --help)
 
 The paper labels by hybrid annotation: it keeps what a rule and an LLM judge label alike. Ours: with no
-judge, the rule labels what it is sure of. A Cooper run with no --reward-model takes these same steps.
-Each runs under torchrun too.
+judge, the rule labels what it is sure of; with --judge-settles, the judge labels what the rule cannot.
+A Cooper run with no --reward-model takes these same steps. Each runs under torchrun too.
 """
 
 import collections
+import functools
 import importlib.util
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ from sampler import LanguageModel, Prompting, Sampling, rollout
 from verify_rm import RewardModel, cross_entropy_backward
 
 SAVE_EVERY = 100  # steps of `fit` between checkpoints
+_TRIAL, _PASS_MARK = 16, 14  # a judge is tried on so many right and wrong answers, and must know so many of each
 
 # ---- 1. Collect
 
@@ -66,16 +69,15 @@ def append_together(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def continue_log(path: Path, key: list[str], also: str = "completion") -> collections.Counter:
     """Count the rows that an earlier call wrote, by `key`, and cut off a half-written last line."""
-    try:
+    rows, is_ours = [], False
+    with suppress(ValueError, TypeError):
         rows = storage.read_log(path)
-        counts = collections.Counter(tuple(row[name] for name in [*key, also])[:-1] for row in rows)
-        torn = path.read_bytes().rpartition(b"\n")[2] if path.exists() else b""
-        if not b'{"'.startswith(torn[:2]):
-            raise ValueError
-    except (ValueError, KeyError, TypeError):
-        raise FileExistsError(f"{path} holds something else: choose another --out") from None
+        torn_line = path.read_bytes().rpartition(b"\n")[2] if path.exists() else b""
+        is_ours = torn_line[:2] in (b"", b"{", b'{"') and all({*key, also} <= set(row) for row in rows)
+    if not is_ours:
+        raise FileExistsError(f"{path} holds something else: choose another --out")
     storage.write_log(path, rows)
-    return counts
+    return collections.Counter(tuple(row[name] for name in key) for row in rows)
 
 
 # ---- 2. Label
@@ -91,16 +93,45 @@ def hybrid_label(rule_status: str, judged: bool | None) -> bool | None:
 
 def rule_label(example: Example, rule: verifier.Rule) -> bool | None:
     """Ours: the label with no judge. "undecided" may be right, unless the completion has plainly given no answer."""
-    verdict = rule(example.reference, example.completion)
+    verdict = rules._verdict(rule, example)
     if verdict.status != "undecided":
         return verdict.status == "correct"
-    understood = rule is verifier.check and rule(example.reference, r"\boxed{-987654}").status == "wrong"
-    no_answer = verdict.answer is None and example.reference.lower() not in example.completion.lower()
-    return False if understood and no_answer else None
+    gave_no_answer = rule is verifier.check and verdict.answer is None
+    return False if gave_no_answer and _never_names(example.reference, example.completion) else None
+
+
+def _never_names(reference: str, text: str) -> bool:
+    """Is the reference a number that stands nowhere in the text, in any spelling that the rule knows?"""
+    numbers = {"0.123", *re.findall(r"\d+(?:[.,/]\d+)*", text[-2000:])}  # the first shows that it can be compared
+    is_plain = re.fullmatch(r"-?[\d.,]+", reference) and reference.lstrip("-") not in text
+    return bool(is_plain) and all(verifier.check(reference, number).status == "wrong" for number in numbers)
+
+
+def _failed_trial(judge: assistant.Assistant, examples: Sequence[Example], rule: verifier.Rule) -> str:
+    """Try the judge where the rule is sure, and say how it failed, if it did. Every rank must come here."""
+    pool = runtime.rng("trial").sample(list(examples), min(len(examples), 1000))
+    statuses = [rules._verdict(rule, example).status for example in pool]
+    right, wrong = ([e for e, s in zip(pool, statuses, strict=True) if s == wanted] for wanted in ("correct", "wrong"))
+    right = right or [replace(example, completion=example.reference) for example in pool]
+    if len(wrong) < _TRIAL:  # a rule may never say "wrong". Then take right answers to other questions
+        moved = [replace(e, completion=other.completion) for e, other in zip(right, right[1:], strict=False)]
+        wrong += [e for e in moved if e.reference not in e.completion and rule_label(e, rule) is not True]
+    for label, known in (True, right[:_TRIAL]), (False, wrong[:_TRIAL]):
+        with runtime._failing_together():
+            verdicts = assistant.judge(judge, runtime.my_share(known))
+        agreed = runtime.total(verdicts.count(label))
+        if not known or agreed * _TRIAL < _PASS_MARK * len(known):
+            return f"it knows {agreed:.0f} of {len(known)} {'right' if label else 'wrong'} answers for what they are"
+    return ""
 
 
 def label_into(
-    out: Path, examples: Sequence[Example], judge: assistant.Assistant | None, rule: verifier.Rule, batch: int
+    out: Path,
+    examples: Sequence[Example],
+    judge: assistant.Assistant | None,
+    rule: verifier.Rule,
+    batch: int,
+    judge_settles: bool = False,
 ) -> None:
     """Append the examples that get a label to `out`, and the others to a file beside it."""
     dropped = out.with_suffix(".dropped.jsonl")
@@ -109,12 +140,15 @@ def label_into(
     size = batch * runtime.world_size()
     for start in runtime.progress(range(0, len(todo), size), "label"):
         mine = runtime.my_share(todo[start : start + size])
-        verdicts = assistant.judge(judge, mine) if judge else [None] * len(mine)
-        rows = []
-        for example, judged in zip(mine, verdicts, strict=True):
-            status = rule(example.reference, example.completion).status
-            verdict = hybrid_label(status, judged) if judge else rule_label(example, rule)
-            rows.append(asdict(example) | {"label": verdict, "rule": status, "judge": judged})
+        with runtime._failing_together():
+            verdicts = assistant.judge(judge, mine) if judge else [None] * len(mine)
+            rows = []
+            for example, judged in zip(mine, verdicts, strict=True):
+                status = rules._verdict(rule, example).status
+                verdict = hybrid_label(status, judged) if judge else rule_label(example, rule)
+                if judge and judge_settles and status == "undecided":  # ours
+                    verdict = judged
+                rows.append(asdict(example) | {"label": verdict, "rule": status, "judge": judged})
         append_together(out, [row for row in rows if row["label"] is not None])
         append_together(dropped, [row for row in rows if row["label"] is None])
     runtime.on_main(lambda: report_labels(out, dropped, judge))
@@ -188,7 +222,8 @@ def length_grouped(lengths: Sequence[int], size: int, rng: Any) -> list[list[int
 def train_on(training: list[Example], validation: list[Example], c: "Train", folder: Path | None = None) -> None:
     """Fit a new RM as `c` says, report how good it is, and save it."""
     if len({example.label for example in training}) < 2:
-        raise ValueError(f"{c.data} must leave both correct and wrong completions to train on")
+        advice = "A rule that never says False needs a judge that passes its trial"
+        raise ValueError(f"{c.data} must leave both correct and wrong completions to train on. {advice}")
     torch.manual_seed(c.seed)  # for the new head
     rm = RewardModel.load(c.model, c.micro_batch_tokens, new_head=True, lora=c.lora)
     if c.activation_checkpointing:
@@ -224,6 +259,16 @@ def only_writer(out: Path) -> Iterator[None]:
         yield
 
 
+def _continue_alike(out: Path, part: str, settings: dict[str, Any]) -> None:
+    """Rows that `out` already has are kept, so refuse to go on with other settings than made them."""
+    record = out.with_name(f".{out.name}.settings")
+    has_rows = any(path.exists() and path.stat().st_size for path in (out, out.with_suffix(".dropped.jsonl")))
+    earlier = {row["part"]: row for row in storage.read_log(record) if has_rows}
+    if changed := [cli.flag(name) for name, now in settings.items() if earlier.get(part, settings)[name] != now]:
+        raise ValueError(f"{out} was begun with another {', '.join(changed)}: choose another --out")
+    storage.write_log(record, (earlier | {part: {"part": part} | settings}).values())
+
+
 @dataclass
 class Collect(cli.Samples):
     """Sample completions from models over problem sets. Run it again to continue."""
@@ -247,8 +292,11 @@ def collect(c: Collect) -> None:
     for name in c.policy:
         runtime.pretrained(transformers.AutoConfig, name)
     sampling = Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch, engine=c.sampler)
+    settings = asdict(Prompting.of(c)) | {"stop": c.stop, "temperature": c.temperature}
+    settings["max_new_tokens"] = c.max_new_tokens
     with only_writer(c.out):
         for name in dict.fromkeys(c.policy):
+            runtime.on_main(functools.partial(_continue_alike, c.out, name, settings))
             lm = LanguageModel.load(name, runtime.compute_dtype())
             lm.prompting = Prompting.of(c)
             fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)]
@@ -266,15 +314,23 @@ class Label(cli.Grades):
     max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
     sample_batch: int = option(32, "rows judged and written at a time", low=1)
     columns: str = option("", cli.COLUMNS_HELP)
+    judge_settles: bool = option(False, cli._JUDGE_SETTLES_HELP)
 
 
 def label(c: Label) -> None:
+    if c.judge_settles and not c.judge:
+        raise ValueError("--judge-settles needs a --judge")
     rule = rules.load(c.rule)
     examples = data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule)
     rules.try_out(rule, examples[0].reference)
     with only_writer(c.out):
         judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
-        label_into(c.out, examples, judge, rule, c.sample_batch)
+        settings = {"rule": rules._fingerprint(rule), "judge_settles": c.judge_settles}
+        settings["judge"] = getattr(judge, "model", c.judge)  # a server's model, so that its URL may change
+        runtime.on_main(lambda: _continue_alike(c.out, "labels", settings))
+        if judge and c.judge_settles and (failure := _failed_trial(judge, examples, rule)):
+            raise ValueError(f"the judge is too weak for --judge-settles: {failure}")
+        label_into(c.out, examples, judge, rule, c.sample_batch, c.judge_settles)
 
 
 @cli.defaults_from(lambda given: {"lr": 2e-4} | given if given.get("lora") else given)

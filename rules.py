@@ -1,63 +1,92 @@
 """A rule of your own: `--rule FILE.py:FUNCTION`, or a function handed to `cooper.train`.
 
-It takes (reference, completion) and returns a bool, or a verifier.Verdict if it can also be undecided.
+It takes (reference, completion), and `question` if it has that parameter. It returns True for surely right, False
+for surely wrong and None for undecided, or else a verifier.Verdict.
 """
 
-import importlib.util
+import hashlib
 import inspect
+import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import verifier
-from records import without_reasoning
+from records import Example, without_reasoning
 from verifier import Rule, Verdict
 
-Function = Callable[[str, str], Any]
+Function = Callable[..., Any]
 
 
 def load(name: str | None) -> Rule:
     """The rule that --rule names, or with none the verifier for maths."""
     if not name:
         return verifier.check
-    file, _, function = name.rpartition(":")
-    path = Path(file).expanduser()
-    spec = importlib.util.spec_from_file_location(f"rule_{path.stem}", path)
-    if not spec or not spec.loader or not function:
-        raise ValueError(f"--rule takes FILE.py:FUNCTION, not {name!r}")
+    file, _, function_name = name.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if path.suffix != ".py" or not function_name:
+        raise ValueError(f"a rule is named as FILE.py:FUNCTION, not {name!r}")
     if not path.is_file():
-        raise FileNotFoundError(f"--rule: no such file: {file}")
-    sys.path.append(str(path.resolve().parent))  # it may import its neighbours
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        raise FileNotFoundError(f"the rule {name}: no such file: {file}")
+    sys.path.append(str(path.parent))  # it may import its neighbours
     try:
-        spec.loader.exec_module(module)
-        inspect.signature(getattr(module, function)).bind("reference", "completion")
+        function = runpy.run_path(str(path)).get(function_name)
+        if function is None:
+            raise AttributeError(f"the file has no attribute {function_name!r}")
+        inspect.signature(function).bind("reference", "completion", **_question_for(function, ""))
     except (Exception, SystemExit) as error:
-        raise ValueError(f"--rule {name} is no function of (reference, completion): {summary(error)}") from error
-    return as_rule(getattr(module, function))
+        raise ValueError(f"the rule {name} is no function of (reference, completion): {summary(error)}") from error
+    return as_rule(function)
 
 
 def as_rule(function: Function) -> Rule:
     """Keep reasoning from the function, and turn what it returns into a Verdict."""
-    if function is verifier.check:
+    if function is verifier.check or hasattr(function, "users_function"):
         return function
 
-    def rule(reference: str, completion: str) -> Verdict:
+    def rule(reference: str, completion: str, question: str = "") -> Verdict:
         answer = without_reasoning(completion)
         if "<think>" in completion and not answer:
             return Verdict("undecided", None, "there is only reasoning")
         try:
-            result = function(reference, answer)
-        except Exception as error:
+            result = function(reference, answer, **_question_for(function, question))
+        except (Exception, SystemExit) as error:
             raise ValueError(f"the rule failed on ({reference[:60]!r}, {answer[-60:]!r}): {summary(error)}") from error
         if getattr(result, "status", None) in ("correct", "wrong", "undecided"):
             return result
-        if result not in (True, False):
-            raise ValueError(f"the rule must return True, False or a verifier.Verdict, not {repr(result)[:60]}")
-        return Verdict("correct" if result else "wrong", None, "by the given rule")
+        if result not in (True, False, None):
+            raise ValueError(f"the rule must return True, False, None or a verifier.Verdict, not {repr(result)[:60]}")
+        return Verdict("undecided" if result is None else "correct" if result else "wrong", None, "by the given rule")
 
+    rule.users_function = function  # type: ignore[attr-defined]
     return rule
+
+
+def _verdict(rule: Function, example: Example) -> Verdict:
+    return as_rule(rule)(example.reference, example.completion, example.question)
+
+
+def _question_for(function: Function, question: str) -> dict[str, str]:
+    return {"question": question} if "question" in list(inspect.signature(function).parameters)[2:] else {}
+
+
+def _fingerprint(rule: Rule) -> str:
+    """A hash of a rule's file and of the neighbours that it imports. A rule that a program passes has its own text."""
+    if rule is verifier.check:
+        return "maths"
+    function = getattr(rule, "users_function", rule)
+    function = getattr(function, "func", function)  # within a functools.partial
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    if scope.get("__name__") == "<run_path>":
+        own = Path(scope["__file__"])
+        imported = {getattr(inspect.getmodule(value), "__file__", None) for value in scope.values()}
+        neighbours = {Path(file) for file in imported if file and Path(file).parent == own.parent}
+        return hashlib.sha256(b"".join(file.read_bytes() for file in sorted({own, *neighbours}))).hexdigest()
+    try:
+        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()
+    except (OSError, TypeError):  # typed at a prompt, or an object
+        return getattr(function, "__qualname__", type(function).__name__)
 
 
 def try_out(rule: Rule, reference: str) -> None:

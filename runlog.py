@@ -25,10 +25,17 @@ import storage
 from config import Config
 from records import Example, Problem, Rollout
 
-RUN_FORMAT = 2  # of config.json. Format 1 has no such key, and reads and splits its problems its own way
+RUN_FORMAT = 3  # of config.json. 1 has no such key, and reads its problems its own way; 2 has fewer hashes
 ALARM_WINDOW = 10
 PAIRS_KEPT = 3  # of each step, from each source
 PATIENCE = 3  # steps with no pair before a warning
+_MODELS = "policy", "reward_model", "rm_base", "assistant"
+_REFUSALS = {  # why a rewrite is no negative
+    "missing": "gives no complete reply; try a stronger --assistant",
+    "length": "writes at another length than the positive; try a stronger --assistant",
+    "correct": "leaves the answer right; try a stronger --assistant",
+    "undecided": "writes what the rule cannot call wrong; that needs a rule that can say False, or a trusted judge",
+}
 Row = dict[str, Any]
 
 
@@ -105,14 +112,40 @@ class RunLog:
 
     def summary(self) -> str:
         first, last = self.metrics[0], self.metrics[-1]
-        names = {"eval_accuracy": "held-out accuracy", "eval_rm_accuracy": "the RM's accuracy"}
-        measured = [key for key in names if key in first and key in last]
-        lines = [f"{names[key]}: {first[key]:.1%} before, {last[key]:.1%} after" for key in measured]
+        lines = [f"held-out accuracy: {first['eval_accuracy']:.1%} before, {last['eval_accuracy']:.1%} after"]
+        for key, row, which in [
+            ("eval_rm", first, "labelled completions, before"),
+            ("eval_rm", last, "labelled completions, after"),
+            ("eval_rm_live", first, "completions of the starting policy"),
+            ("eval_rm_live", last, "completions of the last policy"),
+        ]:
+            if f"{key}_count" in row:
+                lines.append(f"the RM's accuracy: {row[f'{key}_accuracy']:.1%} on {row[f'{key}_count']} {which}")
+        lines.append(_unearned_in_words(self.metrics))
         if self.config.reward == "cooper" and not any(row.get("valid_pair_share") for row in self.metrics):
             lines.append(f"warning: this was not Cooper, as stage 2 had no pairs at any step: {why_no_pairs(last)}.")
         lines.append(f"plot: {self.out / 'curves.png'}")
         lines.append(f"models: {self.out / 'policy'} is the last, and best_policy beside it the best on held-out data")
         return "\n".join(lines)
+
+    def _restore(self, learners: dict[str, runtime.Learner], held: ExitStack) -> None:
+        """Load the newest checkpoint, and rewind the logs to its step."""
+        self.step = storage.load_checkpoint(self.out, learners)
+        self.metrics = runtime.on_main(lambda: rewind(self.config, self.out, self.step))
+        if self.config.tensorboard and runtime.rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = held.enter_context(SummaryWriter(self.out / "tensorboard", purge_step=len(self.metrics)))
+        if self.step:
+            runtime.say(f"resuming {self.out} after step {self.step}")
+
+    def _save_after(self, error: Exception, learners: dict[str, runtime.Learner]) -> None:
+        """Save the finished steps, unless the error came in the middle of an update."""
+        step, counts = len(self.metrics) - 1, learners["policy"].counts
+        is_whole = counts["updates"] + counts["skipped"] == step * self.config.updates_per_rollout
+        if step > 0 and is_whole and not (self.out / "checkpoints" / f"step-{step:08d}").exists():
+            storage.save_checkpoint(self.out, step, learners)
+        error.add_note(f"Continue with:\n  {self.resume_command()}")
 
     def resume_command(self) -> str:
         launch = [sys.executable]
@@ -134,6 +167,17 @@ def alarm(metrics: Sequence[Row]) -> bool:
     reward = fmean(row["reward"] or 0 for row in metrics[-ALARM_WINDOW:])
     allowed = min(max(reward / 5, 0.04), 0.1)  # while rewards are low, a small rise is much of the signal
     return bool(earlier) and fmean(unearned[-ALARM_WINDOW:]) > min(earlier) + allowed
+
+
+def _unearned_in_words(metrics: Sequence[Row]) -> str:
+    paid = [row["unearned_reward"] or 0 for row in metrics if "unearned_reward" in row] or [0]
+    change = f"from {fmean(paid[:ALARM_WINDOW]):.2f} to {fmean(paid[-ALARM_WINDOW:]):.2f}"
+    alarms = [row["step"] for row in metrics if row["alarm"]]
+    if not alarms:
+        verdict = "set off no alarm" if len(paid) > 2 * ALARM_WINDOW else "had too few steps to show a trend"
+        return f"unearned reward, paid for surely wrong completions, went {change} and {verdict}"
+    ending = "the RM may be hacked" if metrics[-1]["alarm"] else f"it had fallen back after step {alarms[-1]}"
+    return f"unearned reward, paid for surely wrong completions, rose from step {alarms[0]} and went {change}: {ending}"
 
 
 def warnings(row: Row, suspect: Rollout | None) -> dict[str, str]:
@@ -161,7 +205,8 @@ def why_no_pairs(row: Row) -> str:
         return "changing a number gives no negative that the rule calls wrong; add an --assistant"
     if row["assistant_failures"]:
         return "the assistant's server does not answer"
-    return "the assistant writes no complete negative that the rule calls wrong; try a stronger --assistant"
+    commonest = max(_REFUSALS, key=lambda cause: row.get(f"refused_{cause}", 0))
+    return f"the assistant {_REFUSALS[commonest]}"
 
 
 @contextmanager
@@ -198,6 +243,8 @@ def check_resume(c: Config, out: Path, saved: Row) -> None:
         raise ValueError(f"{out} has format {run_format(c)}, and this version reads up to {RUN_FORMAT}")
     before = asdict(Config()) | saved
     changed = [name for name, now in asdict(c).items() if name not in config.MAY_CHANGE and before[name] != now]
+    if all(str(url).startswith(("http://", "https://")) for url in (before["assistant"], c.assistant)):
+        changed = [name for name in changed if name != "assistant"]  # a server may move; its model's name is hashed
     if changed:
         listing = ", ".join(f"{cli.flag(name)} (was {before[name]!r}, now {getattr(c, name)!r})" for name in changed)
         raise ValueError(f"cannot resume {out} with other settings: {listing}")
@@ -210,53 +257,67 @@ def check_resume(c: Config, out: Path, saved: Row) -> None:
         raise ValueError(f"cannot resume {out}: its checkpoints are gone, and starting again would overwrite it")
 
 
+def _claimed(c: Config, problems: Sequence[Problem], held: ExitStack, *inputs: dict[str, str] | None) -> RunLog:
+    log = RunLog(c, runtime.on_main(lambda: claim(c, problems, held, *inputs)), 0, [], None)
+    runtime.say(f"writing to {log.out}")
+    return log
+
+
 @contextmanager
 def opened(
     c: Config,
     problems: Sequence[Problem],
     learners: dict[str, runtime.Learner],
-    models: dict[str, str] | None = None,  # by setting, the models that must be the same on resuming
+    models: dict[str, str] | None = None,
     first: Callable[[Path], None] = lambda out: None,  # work to do in the folder before the checkpoint is loaded
 ) -> Iterator[RunLog]:
-    """Claim the run's folder, load its newest checkpoint, and rewind the logs to that step."""
-    with ExitStack() as stack:
-        out = runtime.on_main(lambda: claim(c, problems, stack, models))
-        runtime.say(f"writing to {out}")
-        first(out)
-        step = storage.load_checkpoint(out, learners)
-        metrics = runtime.on_main(lambda: rewind(c, out, step))
-        board = None
-        if c.tensorboard and runtime.rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board = stack.enter_context(SummaryWriter(out / "tensorboard", purge_step=len(metrics)))
-        if step:
-            runtime.say(f"resuming {out} after step {step}")
-        yield RunLog(c, out, step, metrics, board)
+    """For a loop of your own: claim the run's folder, and restore what it holds."""
+    with ExitStack() as held:
+        log = _claimed(c, problems, held, models)
+        first(log.out)
+        log._restore(learners, held)
+        yield log
 
 
-def claim(c: Config, problems: Sequence[Problem], stack: ExitStack, models: dict[str, str] | None = None) -> Path:
-    """Lock the folder and write config.json, with hashes of the inputs that a resumed run must find unchanged."""
+def claim(
+    c: Config,
+    problems: Sequence[Problem],
+    stack: ExitStack,
+    models: dict[str, str] | None = None,  # by setting, the models that must be the same on resuming
+    hashes: dict[str, str] | None = None,  # likewise for any other input
+) -> Path:
+    """Lock the folder and write config.json."""
     out = Path(c.out) if c.out else new_folder(time.strftime(f"runs/%Y%m%d-%H%M%S-{c.reward}"))
     out.mkdir(parents=True, exist_ok=True)
     stack.enter_context(storage.locked(out / ".lock", out))
     check_folder(c)  # again, now that nobody else can get in
-    saved = config.stored(out)
-    systems = "".join(ascii(p.system) for p in problems if p.system)
-    hashes = {"problems_sha256": hashlib.sha256((ascii(problems) + systems).encode()).hexdigest()}
-    if saved and saved["problems_sha256"] != hashes["problems_sha256"]:
-        if run_format(c) > 1 or hash_is_comparable(c):
-            raise ValueError(f"cannot resume {out}: the problems in --data have changed")
-        runtime.say("warning: the problems differ from the run's. Either they changed, or they are read better now")
-    for setting, name in (models or {}).items():
-        key = f"{setting}_sha256"
-        hashes[key] = storage.fingerprint(name)
-        if saved.get(key, hashes[key]) != hashes[key]:
-            raise ValueError(f"cannot resume {out}: the weights of {cli.flag(setting)} {name} have changed")
-    scratch = out / ".config.partial"
-    scratch.write_text(json.dumps(asdict(c) | hashes | {"run_format": run_format(c)}, indent=2) + "\n")
-    scratch.replace(out / "config.json")
+    hashes = {"problems": _digest(problems)} | (hashes or {})
+    hashes |= {setting: storage.fingerprint(name) for setting, name in (models or {}).items()}
+    if run_format(c) == 1 and not hash_is_comparable(c):
+        runtime.say("note: this run's format cannot show whether its problems have changed")
+        del hashes["problems"]
+    _pin(out, hashes, c.allow_changed, asdict(c) | {"allow_changed": [], "run_format": run_format(c)})
     return out
+
+
+def _pin(out: Path, hashes: dict[str, str], allowed: Sequence[str], settings: Row) -> None:
+    """Note in config.json the hashes of what sets the rewards or the scores, and refuse any that has changed."""
+    saved = config.stored(out)
+    for name, digest in hashes.items():
+        setting = "data" if name == "problems" else name
+        if saved.get(f"{name}_sha256", digest) != digest and setting not in [a.replace("-", "_") for a in allowed]:
+            kind = "problems in" if name == "problems" else "weights of" if name in _MODELS else "contents of"
+            what = f"the {kind} {cli.flag(setting) if hasattr(Config, setting) else setting}"
+            advice = f"If that is meant, or they are only read better now, add --allow-changed {setting}"
+            raise ValueError(f"cannot resume {out}: {what} have changed. {advice}")
+    with storage._atomic_file(out / "config.json") as scratch:
+        pinned = {f"{name}_sha256": digest for name, digest in hashes.items()}
+        scratch.write_text(json.dumps(saved | settings | pinned, indent=2) + "\n")
+
+
+def _digest(rows: Sequence[Any]) -> str:
+    systems = "".join(ascii(row.system) for row in rows if getattr(row, "system", ""))
+    return hashlib.sha256((ascii(rows) + systems).encode()).hexdigest()
 
 
 def hash_is_comparable(c: Config) -> bool:
@@ -290,4 +351,9 @@ def rewind(c: Config, out: Path, step: int) -> list[Row]:
     for name, rows in logs.items():
         if name != "pairs" or c.reward == "cooper":
             storage.write_log(out / f"{name}.jsonl", rows)
+    notes = out / "best_policy" / "notes.json"
+    if notes.exists() and json.loads(notes.read_text())["step"] > step:
+        storage.remove_folder(out / "best_policy_rewound")
+        notes.parent.rename(out / "best_policy_rewound")
+        runtime.say(f"note: best_policy came after step {step}, so it is now best_policy_rewound")
     return metrics

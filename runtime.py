@@ -84,17 +84,23 @@ def total(value: Tensor | Sequence[float] | float) -> Any:
     return summed.tolist()
 
 
-def on_main(action: Callable[[], T]) -> T:
-    """Run `action` on rank 0. Every rank gets its result, or its error."""
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """For work that the ranks do apart: if one meets an error, all raise it, and none is left waiting."""
     try:
-        outcome = [action()] if rank() == 0 else []
+        yield
     except (OSError, ValueError) as error:
         gather([error])
         raise
-    (result,) = gather(outcome)
-    if isinstance(result, Exception):
-        raise result
-    return result
+    for others_error in gather(list[Exception]()):
+        raise others_error
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0. Every rank gets its result, or its error."""
+    with _failing_together():
+        outcome = [action()] if rank() == 0 else []
+    return gather(outcome)[0]
 
 
 def say(message: str) -> None:
@@ -144,6 +150,15 @@ def device() -> torch.device:
     if index >= gpus:
         raise ValueError(f"this machine has {gpus} GPU(s): lower --nproc-per-node")
     return torch.device("cuda", index)
+
+
+def _memory() -> float:
+    """Bytes that this rank's device has."""
+    if device().type == "cuda":
+        return torch.cuda.get_device_properties(device()).total_memory
+    if not hasattr(os, "sysconf"):  # Windows
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def claim_gpu() -> None:
@@ -213,6 +228,8 @@ def default_token_budget() -> int:
 
 def pretrained(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained(name)`, failing with a short message."""
+    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+        raise ValueError(f"'{name}' holds an adapter: merge it with peft's merge_and_unload, and save that apart")
     try:
         return loader.from_pretrained(name, **options)
     except (OSError, ValueError, SafetensorError) as error:

@@ -47,6 +47,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextmanager
+def _atomic_file(path: Path) -> Iterator[Path]:
+    """The same for one file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{path.name}")
+    scratch.unlink(missing_ok=True)
+    yield scratch
+    scratch.replace(path)
+
+
 def remove_folder(path: Path) -> None:
     """Rename first, so that a kill half-way leaves no half folder under the real name."""
     trash = path.with_name(".cooper-trash")
@@ -97,10 +107,12 @@ def export(model: Any, tokenizer: Any, path: Path, notes: dict[str, Any] | None 
 def merged(model: Any) -> Any:
     """A copy on the CPU with no adapters. It is fp32, since bf16 would round away much of what they learnt."""
     weights = {name: t.cpu().float() for name, t in model.state_dict().items() if ".lora_" not in name}
-    weights = {name.replace(".base_layer.", "."): t for name, t in weights.items()}
+    weights = {name.replace(".base_layer", ""): t for name, t in weights.items()}
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            weights[f"{name}.weight"] = weights[f"{name}.weight"] + layer.get_delta_weight("default").cpu()
+            parameter = getattr(layer, "parameter_name", "weight")  # experts keep theirs under other names
+            key = f"{name.replace('.base_layer', '')}.{parameter}"
+            weights[key] = weights[key] + layer.get_delta_weight("default").cpu()
     with torch.device("meta"):
         plain = type(model)(copy.deepcopy(model.config))
     plain.load_state_dict(weights, assign=True)
@@ -220,8 +232,5 @@ def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
-    scratch.unlink(missing_ok=True)
-    append_log(scratch, rows)
-    scratch.replace(path)
+    with _atomic_file(path) as scratch:
+        append_log(scratch, rows)

@@ -154,26 +154,18 @@ def is_correct(reference: str, completion: str) -> bool:
     return verifier.verify(in_digits(reference), in_digits(completion))
 
 
+def _own_metrics(task: str, graded: list[list[Example]]) -> dict[str, float]:
+    blind = [bool(e.label) for group in graded for e in group if task == "blind-spot" and e.reference in ROMAN]
+    return {"eval_blind_spot_accuracy": fmean(blind)} if blind else {}
+
+
 def what_it_showed(reward: str, metrics: list[dict[str, Any]], command: str) -> str:
     """The last words of a run on the blind spot."""
     before, after = (row.get("eval_blind_spot_accuracy", math.nan) for row in (metrics[0], metrics[-1]))
-    lines = [
-        "The rule cannot read a third of this task's references, so only a reward model can reward those problems."
-    ]
-    lines.append(f"Under --reward {reward}, accuracy on them went from {before:.0%} to {after:.0%}.")
-    best = max((row for row in metrics if "eval_accuracy" in row), key=lambda row: row["eval_accuracy"])
-    then, now = (fmean(row["reward"] for row in rows[-10:]) for rows in (metrics[: best["step"] + 1], metrics))
-    lost = best["eval_accuracy"] - metrics[-1]["eval_accuracy"]
-    if reward != "rule" and lost > 0.05 and now > then:
-        change = f"accuracy fell by {100 * lost:.0f} points while the reward rose from {then:.2f} to {now:.2f}"
-        lines.append(f"The reward was hacked: after step {best['step']}, {change}.")
-    else:
-        lines.append(f"Overall accuracy ended {100 * lost:.0f} points below its best.")
+    found = f"On the third of the problems that the rule cannot read, accuracy went from {before:.0%} to {after:.0%}."
     if reward == "static":
-        lines.append(f"To see the same RM retrained alongside the policy:\n  {command}")
-    else:
-        lines.append(f"To see the same RM frozen, and the policy hack it:\n  {command} --reward static --no-guarded")
-    return "\n".join(lines)
+        return f"{found}\nTo see the same RM retrained alongside the policy:\n  {command}"
+    return f"{found}\nTo see the same RM frozen, with no guards:\n  {command} --reward static --no-guarded"
 
 
 def in_digits(text: str) -> str:

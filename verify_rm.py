@@ -102,6 +102,8 @@ class RewardModel:
         batches = runtime.micro_batches([len(row) for row in rows], self.budget)
         for batch in runtime.progress(batches, "scoring", leave=False, delay=10):
             logits[runtime.tensor(batch)] = self.logits([rows[i] for i in batch])
+        if logits.isnan().any():
+            raise FloatingPointError("the reward model's scores are NaN: its weights are damaged, or training diverged")
         scores = logits.sigmoid().tolist()
         return [scores[distinct[example]] for example in examples]
 
@@ -123,6 +125,16 @@ def ends_of(text: str, share: float) -> str:
     return f"{text[:keep]} {text[-keep:]}"
 
 
+def _contrastive_loss(positive: Tensor, negative: Tensor) -> Tensor:
+    """The paper's loss for stage 2, from the two logits of each pair."""
+    return -F.logsigmoid(positive - negative)
+
+
+def _level_loss(positive: Tensor, negative: Tensor) -> Tensor:
+    """Ours: a difference leaves both scores free to drift, and cross-entropy holds them at 1 and 0."""
+    return -F.logsigmoid(positive) - F.logsigmoid(-negative)
+
+
 @runtime.if_out_of_memory(OUT_OF_MEMORY)
 def contrastive_update(
     rm: RewardModel,
@@ -138,10 +150,9 @@ def contrastive_update(
     rows = [(rm.encode(positive), rm.encode(negative)) for positive, negative in pairs]
     loss = torch.zeros((), device=runtime.device())
     for batch in runtime.micro_batches([2 * max(map(len, pair)) for pair in rows], rm.budget):
-        positive, negative = rm.logits([row for i in batch for row in rows[i]]).view(-1, 2).T  # [pairs] each
-        losses = -F.logsigmoid(positive - negative)
-        # Ours: a difference leaves both scores free to drift, and cross-entropy holds them at 1 and 0.
-        losses = losses - level_weight * (F.logsigmoid(positive) + F.logsigmoid(-negative))
+        logits = rm.logits([row for i in batch for row in rows[i]])  # [2 * pairs], in turn positive and negative
+        positive, negative = logits[0::2], logits[1::2]
+        losses = _contrastive_loss(positive, negative) + level_weight * _level_loss(positive, negative)
         (losses.sum() / count).backward()
         loss += losses.sum().detach() / count
     # Ours: pairs show only what the rule can read, and earlier labelled examples keep the rest from fading.

@@ -339,7 +339,7 @@ def test_resume_notices_another_source_model(train, assets, tmp_path):
     shutil.copytree(assets / "policy", tmp_path / "source")
     train(same := f"--policy {tmp_path}/source --resume")
     shutil.copy(tmp_path / "run/policy/model.safetensors", tmp_path / "source")
-    with pytest.raises(SystemExit, match="weights of --policy .* have changed"):
+    with pytest.raises(SystemExit, match="weights of --policy have changed"):
         train(f"{same} --steps 4")
 
 
