@@ -17,6 +17,7 @@ import transformers
 import config
 import cooper
 import runtime
+import sampler
 import storage
 from records import Example
 
@@ -53,6 +54,19 @@ def random_models(size: str, mean_length: int | None = None) -> Iterator[None]:
 
 def words(count: int, rng: random.Random) -> str:
     return " ".join(str(rng.randrange(100, 600)) for _ in range(count))
+
+
+def save(size: str, mean_length: int, folder: str) -> list[str]:
+    """Write a model and problems that any trainer can read. Returns the flags that name them."""
+    with random_models(size, mean_length):
+        lm = sampler.LanguageModel.load("p", torch.bfloat16)
+    lm.tokenizer.chat_template = "{{ messages[-1].content }}"
+    lm.tokenizer.pad_token, lm.tokenizer.eos_token = "0", "1"
+    storage.export(lm.model, lm.tokenizer, Path(folder, "model"))
+    rng = random.Random(0)
+    rows = [{"question": words(rng.randint(64, 256), rng), "reference": "1"} for _ in range(256)]
+    storage.write_log(Path(folder, "problems.jsonl"), rows)
+    return ["--policy", f"{folder}/model", "--data", f"{folder}/problems.jsonl"]
 
 
 def coin(reference: str, completion: str) -> bool:
