@@ -14,6 +14,7 @@ import re
 import string
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -21,17 +22,22 @@ import numpy
 
 import readers
 import verifier
-from readers import BENCHMARKS, COLUMNS, MAX_CELL, Wanted, matching, plain
+from readers import *  # noqa: F403  # its names also work from here, as in `data.records`
+from readers import BENCHMARKS, COLUMNS, MAX_CELL, Rows, Wanted, matching, plain, records
 from records import Example, Problem
 
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
 LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)
 # LaTeX typed into JSON with one backslash: \frac has become a form feed and "rac".
 LOST_BACKSLASH = re.compile(
-    r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=eq ?[\d\\]|eq [a-z]\b|abla|otin\b)"
+    r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=abla|otin\b)"
+    r"|(?<=[\w})] )\n(?=eq [\w\\][^:=\n]*(\n|\Z))"  # "x \neq 0", but no line that starts "eq 1:"
     r"|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|ilde|au\b|an ?[\\(^{\d]|an [a-z]\b|o ?[\\\d])"
 )
 ESCAPES = {"\f": r"\f", "\b": r"\b", "\r": r"\r", "\n": r"\n", "\t": r"\t"}
+_PLACEHOLDERS = "proof", "notfound"  # what NuminaMath has where there is no answer
+_WAYS = "letter", "text", "index"  # in which a reference can name an option
+_SAMPLE = 1000  # rows that are enough to learn how a file is written
 
 Row = TypeVar("Row", Problem, Example)
 Record = dict[str, Any]
@@ -51,10 +57,11 @@ def load_problems(
     """
     table = load(str(source), ["question", "reference"], columns, split, limit, maths)
     problems = [Problem(**values) for values in table]
-    distinct = dict.fromkeys(p.reference for p in problems)
-    unreadable = [reference for reference in distinct if maths and not verifier.readable(reference)]
-    if unreadable:
-        say(f"{source}: the rule cannot read {len(unreadable)} of {len(distinct)} references", unreadable[0])
+    distinct = list(dict.fromkeys(p.reference for p in problems))
+    tried = distinct[:: math.ceil(len(distinct) / _SAMPLE)]
+    if unreadable := [reference for reference in tried if maths and not verifier.readable(reference)]:
+        which = "references" if tried == distinct else "sampled references"
+        say(f"{source}: the rule cannot read {len(unreadable)} of {len(tried)} {which}", unreadable[0])
     return problems
 
 
@@ -81,23 +88,23 @@ def split_by_question(rows: Sequence[Row], share: float, seed: int) -> tuple[lis
 def load(source: str, roles: list[str], columns: str, split: str, limit: int | None, maths: bool) -> list[Record]:
     """For each row of the source, its value for each role, and its system turn."""
     wanted = wanted_columns(source, roles, columns)
+    rows = _rows(source, wanted, split)
+    first = list(itertools.islice(rows, min(limit or _SAMPLE, _SAMPLE)))
+    answer_is = _pairs(columns).get("answer_is") or _answer_is(source, first, wanted)
     notes: dict[str, list[str]] = {}  # what happened, and at which places
+    found = []
 
-    def table() -> Iterator[Record]:
-        def note(what: str) -> None:
-            notes.setdefault(what, []).append(place)
+    def note(what: str) -> None:
+        notes.setdefault(what, []).append(place)
 
-        for place, record in readers.records(source, wanted, split):
+    for place, row in itertools.chain(first, rows):
+        with _at(source, place):
             try:
-                for row in rows_in(record, wanted):
-                    try:
-                        yield values_of(row, wanted, maths, note)
-                    except Missing as error:
-                        note(f"{error}, so the row is skipped")
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{source}, {place}: {error}") from None
-
-    found = list(itertools.islice(table(), limit))
+                found.append(values_of(row, wanted, maths, note, answer_is))
+            except Missing as error:
+                note(f"{error}, so the row is skipped")
+        if len(found) == limit:
+            break
     remarks = [f"{source}, {places[0]}: {what} ({len(places)} in all)" for what, places in notes.items()]
     if not found:
         raise ValueError("; ".join([f"{source} has no rows", *remarks]))
@@ -110,11 +117,9 @@ def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[li
     """The bare cells, with no layout undone. Runs of format 1 keep reading their problems this way."""
     wanted = wanted_columns(source, roles, columns)
     table = []
-    for place, record in readers.records(source, wanted, split):
-        try:
+    for place, record in records(source, wanted, split):
+        with _at(source, place):
             table.append([cell(as_record(record), role, tiers) for role, tiers in wanted.items()])
-        except ValueError as error:
-            raise ValueError(f"{source}, {place}: {error}") from None
     if not table:
         raise ValueError(f"{source} has no rows")
     return table
@@ -122,13 +127,33 @@ def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[li
 
 def wanted_columns(source: str, roles: Sequence[str], columns: str) -> Wanted:
     wanted = {role: [tier.split() for tier in COLUMNS[role]] for role in roles}
+    named = {} if source in BENCHMARKS else _pairs(columns)
+    return wanted | {role: [[plain(name)]] for role, name in named.items() if role in wanted}
+
+
+def _pairs(columns: str) -> dict[str, str]:
+    pairs = {}
     for pair in filter(None, columns.split(",")):
-        role, _, name = pair.partition("=")
-        if role.strip() not in COLUMNS or not name:
-            raise ValueError(f"--columns takes ROLE=NAME pairs with roles {', '.join(COLUMNS)}, not {pair!r}")
-        if role.strip() in wanted and source not in BENCHMARKS:
-            wanted[role.strip()] = [[plain(name)]]
-    return wanted
+        role, _, name = map(str.strip, pair.partition("="))
+        if not (name in _WAYS if role == "answer_is" else name and role in COLUMNS):
+            allowed = f"ROLE=NAME pairs with roles {', '.join(COLUMNS)}, and answer_is={'|'.join(_WAYS)}"
+            raise ValueError(f"--columns takes {allowed}; not {pair!r}")
+        pairs[role] = name
+    return pairs
+
+
+def _rows(source: str, wanted: Wanted, split: str) -> Rows:
+    for place, record in records(source, wanted, split):
+        with _at(source, place):
+            yield from ((place, row) for row in rows_in(record, wanted))
+
+
+@contextmanager
+def _at(source: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source}, {place}: {error}") from None
 
 
 def say(message: str, example: str = "") -> None:
@@ -164,41 +189,59 @@ def rows_in(value: Any, wanted: Wanted) -> list[Record]:
     return [record | {name: record[name][i] for name in spread} for i in range(len(record[spread[0]]))]
 
 
-def values_of(record: Record, wanted: Wanted, maths: bool, note: Note) -> Record:
-    question, reference = (column(record, role, wanted[role]) for role in ("question", "reference"))
+def values_of(record: Record, wanted: Wanted, maths: bool, note: Note, answer_is: str = "") -> Record:
+    """`answer_is` says how the file's references name options: in one of _WAYS, or "plain" for no options at all."""
+    question = _question_column(record, wanted, note)
+    reference = column(record, "reference", wanted["reference"])
+    tidied = record | {reference: one_answer(record[reference], maths, note)}
+    if not isinstance(record, readers._Cells):
+        tidied |= {name: _repaired(tidied[name], note) for name in (question, reference) if tidied[name] is not None}
+    values = {role: cell(tidied, role, tiers) for role, tiers in (wanted | {"question": [[plain(question)]]}).items()}
+    if options := answer_is != "plain" and options_of(record, used=[question, reference]):
+        values["question"] += "".join(f"\n{letter}) {text}" for letter, text in options.items())
+        values["reference"] = letter_of(record[reference], values["reference"], options, note, answer_is)
+    elif maths and values["reference"] in _PLACEHOLDERS:
+        raise Missing(f"the reference is the placeholder {values['reference']!r}")
+    elif maths:
+        values["reference"] = verifier.reference_answer(values["reference"])
+    return values | {"system": _system_turn(record, question)}
+
+
+def _question_column(record: Record, wanted: Wanted, note: Note) -> str:
+    question = column(record, "question", wanted["question"])
     prompts = [name for name in matching(list(record), [["prompt"]]) if record[name] and name != question]
     if prompts and len(wanted["question"]) > 1:  # the user has not named a column
         if is_chat(record[prompts[0]]):
-            question = prompts[0]  # verl's prompt is the question with its instruction
-        elif record[prompts[0]] != record[question]:
+            return prompts[0]  # verl's prompt is the question with its instruction
+        if record[prompts[0]] != record[question]:
             note(f"{prompts[0]!r} is not used; to use it, add --columns question={prompts[0]}")
-    tidied = record | {reference: one_answer(record[reference], maths, note)}
-    named = wanted | {"question": [[plain(question)]], "reference": [[plain(reference)]]}
-    values = {role: cell(tidied, role, tiers) for role, tiers in named.items()}
-    for role in "question", "reference":
-        values[role], repairs = LOST_BACKSLASH.subn(lambda escape: ESCAPES[escape[0]], values[role])
-        if repairs:
-            note(r"a control character is read as the start of a LaTeX command, such as \frac")
-    if options := options_of(record, used=[question, reference]):
-        values["question"] += "\n" + "\n".join(f"{letter}) {text}" for letter, text in options.items())
-        values["reference"] = letter_of(record[reference], values["reference"], options, note)
-    elif maths:
-        values["reference"] = verifier.reference_answer(values["reference"])
+    return question
+
+
+def _repaired(value: Any, note: Note) -> str:
+    text, repairs = LOST_BACKSLASH.subn(lambda escape: ESCAPES[escape[0]], as_text(value))
+    if repairs:
+        note(r"a control character is read as the start of a LaTeX command, such as \frac")
+    return text
+
+
+def _system_turn(record: Record, question: str) -> str:
     systems = [record[name] for name in matching(list(record), [["system", "system_prompt"]])]
     if is_chat(record[question]):
         systems += [content for role, content in turns(record[question]) if role == "system"]
-    return values | {"system": checked("\n\n".join(as_text(text) for text in systems if text), "system turn")}
+    return checked("\n\n".join(as_text(text) for text in systems if text), "system turn")
 
 
 def one_answer(value: Any, maths: bool, note: Note) -> Any:
     """Undo the ways of storing a reference: in a record, as JSON in a string, in fp32, as a matrix, or as spellings."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and (maths or "ground_truth" in value):
         return one_answer(inner(value), maths, note)
     if isinstance(value, float) and not value.is_integer() and abs(value) < 1e9 and len(repr(value)) > 12:
         narrow = numpy.float32(value)
         return Decimal(str(narrow)) if float(narrow) == value else value
-    if not maths:
-        return value
+    if not maths:  # a user's rule gets a list or a record whole
+        is_whole = value and isinstance(value, list | dict) and not is_chat(value)
+        return json.dumps(value, ensure_ascii=False, default=float) if is_whole else value
     if isinstance(value, str) and re.fullmatch(r'\[\s*".*"\s*\]', value, re.S):
         try:
             value = json.loads(value)
@@ -216,6 +259,9 @@ def one_answer(value: Any, maths: bool, note: Note) -> Any:
         return value[0]
     note("a list of different references is read as one answer that needs them all")
     return value
+
+
+# ---- Multiple choice
 
 
 def options_of(record: Record, used: list[str]) -> dict[str, str]:
@@ -239,18 +285,47 @@ def options_of(record: Record, used: list[str]) -> dict[str, str]:
     return {str(letter): checked(as_text(text).strip(), "option") for letter, text in options.items()}
 
 
-def letter_of(stored: Any, reference: str, options: dict[str, str], note: Note) -> str:
-    """The right option's letter, from its index, its letter or its text."""
-    if type(stored) is int:
-        if not 0 <= stored < len(options):
-            raise ValueError(f"the reference {stored} is no index, from 0, of {len(options)} options: give the letter")
+def letter_of(stored: Any, reference: str, options: dict[str, str], note: Note, answer_is: str = "") -> str:
+    """The right option's letter."""
+    readings = _readings(stored, reference, options)
+    way = answer_is or next(iter(readings), "letter")
+    if way not in readings:
+        raise ValueError(f"the reference {reference[:60]!r} is no option's {way}, and a file is read in one way")
+    if way == "index":
         note("a whole number beside options is read as an index from 0")
-        return list(options)[stored]
-    letters = [letter for letter in options if letter.upper() == reference.strip("().").upper()]
-    letters += [letter for letter, text in options.items() if reference in (text, f"{letter}) {text}")]
-    if not letters:
-        raise ValueError(f"the reference {reference[:60]!r} is neither an option nor an option's letter")
-    return letters[0]
+    return readings[way]
+
+
+def _readings(stored: Any, reference: str, options: dict[str, str]) -> dict[str, str]:
+    """For each way in which the reference could name an option, that option's letter."""
+    found = {}
+    for i, (letter, text) in enumerate(options.items()):
+        if type(stored) is int and stored == i:
+            found["index"] = letter
+        if type(stored) is not int and letter.upper() == reference.strip("().").upper():
+            found["letter"] = letter
+        if reference in (text, f"{letter}) {text}"):
+            found.setdefault("text", letter)
+    return found
+
+
+def _answer_is(source: str, rows: list[tuple[str, Record]], wanted: Wanted) -> str:
+    """The one way in which all these rows name an option."""
+    readings = []
+    for place, row in rows:
+        with _at(source, place), suppress(Missing):
+            used = [column(row, role, wanted[role]) for role in ("question", "reference")]
+            if options := options_of(row, used):
+                readings.append(_readings(row[used[1]], cell(row, "reference", wanted["reference"]), options))
+    ways = [way for way in _WAYS if all(way in found for found in readings)]
+    if not any(re.search("option|choice", name, re.I) for _, row in rows for name in row):  # only A, B... if any
+        if "letter" not in ways:
+            say(f"{source}: the columns A, B... are not read as options. If they are, add --columns answer_is=text")
+        return "letter" if "letter" in ways else "plain"
+    if any(found[way] != found[ways[0]] for found in readings for way in ways):
+        advice = " or ".join(f"--columns answer_is={way}" for way in ways)
+        raise ValueError(f"{source} is ambiguous: a reference could be an option's {' or '.join(ways)}. Add {advice}")
+    return (ways or [*readings[0], "letter"])[0]  # if none fits all, the first row that differs is refused
 
 
 # ---- Cells
@@ -271,8 +346,6 @@ def cell(record: Record, role: str, tiers: list[list[str]]) -> Any:
     text = checked(as_text(value), role).replace("\r\n", "\n")
     if role == "completion":
         return text  # may be empty: that is a completion too
-    if LOST_BACKSLASH.match(text):  # stripping would take the command's first letter
-        text = ESCAPES[text[0]] + text[1:]
     text = text.replace("\xa0", " ").strip()
     if text.endswith("\\noindent"):  # Math Odyssey's LaTeX debris
         text = text.removesuffix("\\noindent").rstrip().removesuffix("\\end{problem}").rstrip("\\ \t\n")
@@ -331,10 +404,3 @@ def is_chat(value: Any) -> bool:
 
 def turns(chat: list[Record]) -> list[tuple[Any, Any]]:
     return [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in chat]
-
-
-def __getattr__(name: str) -> Any:
-    """The names of readers.py also work from here, as in `data.records`."""
-    if name.startswith("_") or not hasattr(readers, name):
-        raise AttributeError(f"module 'data' has no attribute {name!r}")
-    return getattr(readers, name)

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-import decoding
 import runtime
-import sampler
+from decoding import AppendingLayer  # noqa: F401
+from sampler import *  # noqa: F403  # its names also work from here, as in `grpo.rollout`
 from sampler import Group, LanguageModel
 
 # transformers owns the import name `kernels`, so our folder goes on the path and is not a package.
@@ -232,11 +232,3 @@ def logprobs(lm: LanguageModel, batch: MicroBatch, temperature: float) -> Tensor
         weight = lm.model.get_output_embeddings().weight
         return grpo_loss.token_logprobs(batch.states, weight, batch.targets, temperature)
     return (batch.states.float() / temperature).log_softmax(-1).gather(1, batch.targets[:, None])[:, 0]
-
-
-def __getattr__(name: str) -> Any:
-    """The sampler's names also work from here, as in `grpo.rollout`."""
-    for module in sampler, decoding:
-        if not name.startswith("_") and hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'grpo' has no attribute {name!r}")

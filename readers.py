@@ -4,8 +4,8 @@ These are our own readers because `datasets` guesses types: it turns 007 into 7.
 they are asked to. docs/data.md has the rules and the limits.
 """
 
-import codecs
 import csv
+import functools
 import io
 import itertools
 import json
@@ -27,7 +27,7 @@ BENCHMARKS = {
 }
 # For each role, tiers of column names. The first tier with a match wins; two matches in it are ambiguous.
 COLUMNS = {
-    "question": ["question problem problem_statement", "prompt", "input query instruction"],
+    "question": ["question problem problem_statement", "prompt", "input query instruction", "messages"],
     "reference": [
         "reference reference_answer final_answer ground_truth reward_model",
         "answer target gold expected_answer",
@@ -47,6 +47,11 @@ Rows = Iterator[tuple[str, Any]]  # (place, record), such as ("line 3", {...})
 Wanted = dict[str, list[list[str]]]  # the tiers of names for each role
 
 
+class _Cells(dict):
+    """A row of a table. Unlike JSON, it has no escapes that could have gone wrong."""
+
+
+@functools.lru_cache(1024)
 def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
@@ -131,25 +136,24 @@ def parquet_records(source: str, raw: bytes | Path) -> Rows:
 
 def text_blocks(source: str, file: BinaryIO) -> Iterator[str]:
     """The file's text, with every kind of line end as a newline."""
-    encoding, line = "ascii", 1  # until a block shows otherwise
-    while block := bytearray(file.read(BLOCK)):
-        if line == 1 and block.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            raise ValueError(f"{source} is a workbook or an archive: unpack it, or save it as CSV")
-        while (not block[-2:].isascii() or b"\r" in block[-2:]) and len(block) < 2 * BLOCK and (more := file.read(2)):
-            block += more  # so that no character or line end is cut in two
-        if encoding == "ascii" and (not block.isascii() or b"\0" in block):
-            encoding = encoding_of(bytes(block))
-            decoder = codecs.getincrementaldecoder(encoding)()
-            if encoding == "cp1252":
-                print(f"note: {source} is not UTF-8, and is read as Windows-1252", file=sys.stderr)
+    if file.read(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError(f"{source} is a workbook or an archive: unpack it, or save it as CSV")
+    file.seek(0)
+    blocks = iter(lambda: file.read(BLOCK) + file.readline(BLOCK), b"")
+    telling = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    encoding = encoding_of(telling + b"\0" * (len(telling) % 2))  # UTF-16 needs whole pairs of bytes
+    if encoding == "cp1252":
+        print(f"note: {source} is not UTF-8, and is read as Windows-1252", file=sys.stderr)
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding, newline="\n") as text:
         try:
-            text = block.decode() if encoding == "ascii" else decoder.decode(block, final=len(block) < BLOCK)
-        except UnicodeError as error:
-            line += block.count(b"\n", 0, getattr(error, "start", 0))
+            while block := text.read(BLOCK) + text.readline(BLOCK):
+                yield re.sub(r"\r\r?\n?", "\n", block).removeprefix("\ufeff").removesuffix("\x1a")
+        except UnicodeDecodeError as error:
+            place = file.tell() - len(error.object) + error.start
+            file.seek(0)
+            line = 1 + file.read(place).count(b"\n")
             raise ValueError(f"{source}, line {line}: not valid {encoding}; save the file as UTF-8") from None
-        text = re.sub(r"\r\r?\n?", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
-        line += text.count("\n")
-        yield text
 
 
 def encoding_of(raw: bytes) -> str:
@@ -237,7 +241,7 @@ def csv_records(source: str, text: str | Iterable[str], wanted: Wanted) -> Rows:
                     raise csv.Error(f"{len(cells)} cells under {width} columns; quote text that has {delimiter!r}")
                 if delimiter == ";" and re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cells[reference].strip()):
                     raise csv.Error(f"is {cells[reference]} a decimal or a list? Write 3.5, or 3, 5 with a space")
-                yield f"line {start}", dict(zip(header, cells, strict=False))
+                yield f"line {start}", _Cells(zip(header, cells, strict=False))
             start = header_line + 1 + reader.line_num
     except csv.Error as error:
         raise ValueError(f"{source}, line {start}: {TOO_LONG if 'field limit' in str(error) else error}") from None

@@ -22,7 +22,7 @@ import config
 import data
 import runtime
 import storage
-from config import Config
+from config import MAY_CHANGE, Config
 from records import Example, Problem, Rollout
 
 RUN_FORMAT = 3  # of config.json. 1 has no such key, and reads its problems its own way; 2 has fewer hashes
@@ -242,7 +242,7 @@ def check_resume(c: Config, out: Path, saved: Row) -> None:
     if run_format(c) > RUN_FORMAT:
         raise ValueError(f"{out} has format {run_format(c)}, and this version reads up to {RUN_FORMAT}")
     before = asdict(Config()) | saved
-    changed = [name for name, now in asdict(c).items() if name not in config.MAY_CHANGE and before[name] != now]
+    changed = [name for name, now in asdict(c).items() if name not in MAY_CHANGE and before[name] != now]
     if all(str(url).startswith(("http://", "https://")) for url in (before["assistant"], c.assistant)):
         changed = [name for name in changed if name != "assistant"]  # a server may move; its model's name is hashed
     if changed:

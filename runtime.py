@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -357,7 +358,7 @@ class Learner:
 
 
 def __getattr__(name: str) -> Any:
-    """The names of storage.py also work from here, as in `runtime.read_log`."""
+    """The names of storage.py also work from here, as in `runtime.read_log`. It imports this file, hence the delay."""
     if name not in STORAGE_NAMES:
         raise AttributeError(f"module 'runtime' has no attribute {name!r}")
     import storage
@@ -367,3 +368,5 @@ def __getattr__(name: str) -> Any:
 
 STORAGE_NAMES = "atomic_folder remove_folder export checkpoints save_checkpoint load_checkpoint".split()
 STORAGE_NAMES += "read_log append_log write_log refuse_to_overwrite CHECKPOINT_FORMAT".split()
+__all__ = [name for name in dir() if not name.startswith("_")]
+__all__ += STORAGE_NAMES if Path(__file__).with_name("storage.py").exists() else []

@@ -4,8 +4,8 @@
     training recipe : binary cross-entropy on labelled completions
     stage 2         : -log sigmoid(logit(positive) - logit(negative)), averaged over the valid pairs
 
-`level_weight` and `replay` are our additions, and are off by default. To copy this file, take
-runtime.py and records.py along. Its commands live in rm_recipe.py:
+`level_weight` and `replay` are our additions, and do nothing unless given. docs/copying.md says what a copy of
+this file needs. Its commands live in rm_recipe.py:
 
     python verify_rm.py collect | label | train | score      (each has its own --help)
 """
@@ -15,6 +15,7 @@ import itertools
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -176,7 +177,7 @@ def cross_entropy_backward(rm: RewardModel, examples: Sequence[Example], count: 
 
 
 def __getattr__(name: str) -> Any:
-    """The recipe's names also work from here, as in `verify_rm.fit`."""
+    """The recipe's names also work from here, as in `verify_rm.fit`. It imports this file, hence the delay."""
     if name not in RECIPE_NAMES:
         raise AttributeError(f"module 'verify_rm' has no attribute {name!r}")
     import rm_recipe
@@ -185,9 +186,11 @@ def __getattr__(name: str) -> Any:
 
 
 RECIPE_NAMES = "Collect collect Label label Train train Score score main".split()
-RECIPE_NAMES += "fit length_grouped hybrid_label continue_log".split()
+RECIPE_NAMES += "fit length_grouped hybrid_label continue_log option".split()
+_HAS_RECIPE = Path(__file__).with_name("rm_recipe.py").exists()
+__all__ = [name for name in dir() if not name.startswith("_")] + (RECIPE_NAMES if _HAS_RECIPE else [])
 
 if __name__ == "__main__":
-    import rm_recipe
-
-    rm_recipe.main(sys.argv[1:])
+    if not _HAS_RECIPE:
+        sys.exit("this copy is a library. For the commands, pip install the project: python -m cooper_rl.verify_rm")
+    __getattr__("main")(sys.argv[1:])

@@ -15,9 +15,20 @@ def in_package(source: str, modules: list[str]) -> str:
     ours = "|".join(modules)
     source = re.sub(rf"^( *)from ({ours})\b", r"\1from cooper_rl.\2", source, flags=re.M)
     source = re.sub(rf"^( *)import ({ours})\b", r"\1from cooper_rl import \2", source, flags=re.M)
-    source = re.sub(r"^# transformers owns .*\nsys.path.append.*\n", "", source, flags=re.M)
-    source = source.replace("\nimport grpo_loss\n", "\nfrom cooper_rl.kernels import grpo_loss\n")
-    return source.replace("\nfrom grpo_loss import", "\nfrom cooper_rl.kernels.grpo_loss import")
+    if "import grpo_loss" in source:  # in the package, the kernels' folder need not be on the path
+        source = rewritten(source, r"^(#.*\n)*sys\.path\.append\(.*kernels.*\n", "")
+        source = rewritten(source, r"^import grpo_loss$", "from cooper_rl.kernels import grpo_loss")
+        source = rewritten(source, r"^from grpo_loss import", "from cooper_rl.kernels.grpo_loss import")
+    if left := re.search(rf"^ *(from|import)\b([\w ]+,)* ({ours}|grpo_loss)\b.*", source, flags=re.M):
+        raise ValueError(f"cannot rewrite this import for the package: {left[0]}")
+    return source
+
+
+def rewritten(source: str, pattern: str, replacement: str) -> str:
+    source, count = re.subn(pattern, replacement, source, flags=re.M)
+    if count != 1:
+        raise ValueError(f"expected one line like {pattern!r} to rewrite for the package, and found {count}")
+    return source
 
 
 class Hook(BuildHookInterface):

@@ -188,3 +188,55 @@ def test_a_limit_does_not_pay_for_the_rest_of_the_file(tmp_path, name, head, row
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(problems) == 2 and peak < 25e6
+
+
+@pytest.mark.parametrize(
+    "name, references",
+    [
+        ("operands_in_columns.csv", ["7", "4"]),
+        ("options_that_are_letters.jsonl", ["A", "B"]),  # the second row fits only by text, and so both are read
+        ("numina15_placeholders.parquet", ["7", "12"]),
+        ("tulu_messages.parquet", ["36", r"\frac{5}{6}"]),
+    ],
+)
+def test_a_file_is_read_in_one_way(name, references):
+    assert [p.reference for p in layout(name)] == references
+    assert ("A)" in layout(name)[0].question) == name.startswith("options")
+
+
+def test_options_that_fit_two_readings_need_a_word_from_the_user(tmp_path):
+    file = str(ROOT / "tests/layouts/numeric_options.jsonl")
+    with pytest.raises(ValueError, match="ambiguous.*answer_is=text or --columns answer_is=index"):
+        data.load_problems(file)
+    for way, letters in ("text", "BA"), ("index", "CD"):
+        assert [p.reference for p in data.load_problems(file, f"answer_is={way}")] == list(letters)
+    rows = [{"question": "q", "options": ["x", "y"], "answer": answer} for answer in "Ay"]
+    with pytest.raises(ValueError, match="line 2: the reference 'y' is no option's letter"):
+        data.load_problems(write_jsonl(tmp_path / "a.jsonl", rows))
+
+
+def test_a_newline_stays_a_newline(tmp_path):
+    (problem,) = layout("lines_that_start_with_eq.csv")
+    assert problem.question == "Find x:\neq1: x + y = 3\neq2: x - y = 1"
+    assert load(tmp_path, "a.jsonl", json.dumps({"question": problem.question, "answer": 2})) == [problem]
+    assert load(tmp_path, "a.csv", 'question,answer\n"a\times",1')[0].question == "a\times"
+    assert load(tmp_path, "b.jsonl", r'{"question": "x \neq 0", "answer": 1}')[0].question == r"x \neq 0"
+
+
+@pytest.mark.parametrize(
+    "name, reference",
+    [
+        ("nq_aliases.jsonl", ["Mars", "the planet Mars"]),
+        ("countdown_numbers.parquet", {"target": 19, "numbers": [3, 8, 5]}),
+        ("triviaqa_aliases.jsonl", json.loads((ROOT / "tests/layouts/triviaqa_aliases.jsonl").read_text())["answer"]),
+    ],
+)
+def test_a_users_rule_gets_lists_and_records_whole(name, reference):
+    assert json.loads(data.load_problems(str(ROOT / "tests/layouts" / name), maths=False)[0].reference) == reference
+
+
+def test_the_first_accent_may_come_late(tmp_path):
+    text = "question,answer\n" + f"{'q' * 999},1\n" * 3000
+    assert load(tmp_path, "a.csv", (text + "é,2").encode("cp1252"))[-1] == Problem("é", "2")
+    with pytest.raises(ValueError, match="line 6004: not valid utf"):
+        load(tmp_path, "a.csv", (text + "π,2\n" + text).encode() + b"\xe9,2\n")

@@ -50,7 +50,7 @@ def test_released_calls_still_bind_with_the_same_defaults():
             assert default in ("", repr(p.default)) or (default == "..." and p.default is not p.empty), (line, p)
 
 
-@pytest.mark.parametrize("line", lines("8cdb0ec/star.txt"), ids=lambda line: line.split(":")[0])
+@pytest.mark.parametrize("line", lines("star.txt"), ids=lambda line: line.split(":")[0])
 def test_released_star_imports_still_give_their_names(line):
     module, _, names = line.partition(":")
     exec(f"from {module} import *", scope := {})
