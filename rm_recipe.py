@@ -83,11 +83,13 @@ def continue_log(path: Path, key: list[str], also: str = "completion") -> collec
 # ---- 2. Label
 
 
-def hybrid_label(rule_status: str, judged: bool | None) -> bool | None:
+def hybrid_label(rule_status: str, judged: bool | None, judge_settles: bool = False) -> bool | None:
     """The label on which the rule and the judge agree, or None to drop the example.
 
     "undecided" counts as "not accepted", so it yields a negative only if the judge says no too.
     """
+    if judge_settles and rule_status == "undecided":  # ours
+        return judged
     return judged if judged == (rule_status == "correct") else None
 
 
@@ -145,9 +147,7 @@ def label_into(
             rows = []
             for example, judged in zip(mine, verdicts, strict=True):
                 status = rules._verdict(rule, example).status
-                verdict = hybrid_label(status, judged) if judge else rule_label(example, rule)
-                if judge and judge_settles and status == "undecided":  # ours
-                    verdict = judged
+                verdict = hybrid_label(status, judged, judge_settles) if judge else rule_label(example, rule)
                 rows.append(asdict(example) | {"label": verdict, "rule": status, "judge": judged})
         append_together(out, [row for row in rows if row["label"] is not None])
         append_together(dropped, [row for row in rows if row["label"] is None])

@@ -5,12 +5,14 @@
 The policy is pre-trained on sloppy solutions, so reinforcement learning has something to fix. Some
 problems multiply, which it was never taught: like real problem sets, this one has questions where
 honest work earns nothing. The reward model starts from the policy and learns from its samples,
-labelled by the truth. No exploit is planted, and no test problem reaches either model.
+labelled by the recipe with a perfect judge. No exploit is planted, and no test problem reaches either model.
 
     blind-spot   A third of the problems are a + b - c, with the reference in Roman numerals, which the
                  rule cannot read. The policy often adds c instead. The RM is as imperfect as the paper's.
     sums         The rule reads everything, and the RM is nearly perfect.
     roman        As sums, but a third of the problems ask in Latin and are answered in Roman numerals.
+
+    python toy.py      prints the folder of `sums`, for examples/plain_cooper.py
 """
 
 import hashlib
@@ -19,6 +21,7 @@ import math
 import os
 import random
 import re
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -29,6 +32,7 @@ import torch
 import transformers
 from filelock import FileLock
 
+import cli
 import data
 import rm_recipe
 import runtime
@@ -69,7 +73,7 @@ def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B00
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):  # one process builds, and the others wait
         if not folder.exists():
-            print(f"training the built-in task's models once, into {folder}", flush=True)
+            print(f"training the built-in task's models once, into {folder}", file=sys.stderr)
             with storage.atomic_folder(folder) as scratch:
                 make(scratch, task, seed, recipe)
     return folder
@@ -98,7 +102,7 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
             learnt = rm.accuracy(examples[:1000]) > 0.9
         if learnt:
             break
-        print("the reward model stalled", flush=True)
+        print("the reward model stalled", file=sys.stderr)
     storage.export(rm.model, rm.tokenizer, folder / "reward_model")
     storage.write_log(folder / "rm_train.jsonl", map(asdict, examples))
     storage.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, rng)))
@@ -221,8 +225,18 @@ def pretrain(policy: LanguageModel, train: list[Problem], recipe: Recipe, rng: r
 
 
 def labelled_samples(policy: LanguageModel, asked: list[Problem], rng: random.Random) -> list[Example]:
+    """The recipe's labels under --judge-settles, with the truth standing in for the judge."""
     groups = rollout(policy, [p.question for p in asked], 1, Sampling(MAX_NEW_TOKENS), rng.getrandbits(63))
-    return [
-        Example(p.question, p.reference, group.texts[0], is_correct(p.reference, group.texts[0]))
-        for p, group in zip(asked, groups, strict=True)
-    ]
+    examples = []
+    for p, group in zip(asked, groups, strict=True):
+        answer = p.reference, group.texts[0]
+        label = rm_recipe.hybrid_label(verifier.check(*answer).status, is_correct(*answer), judge_settles=True)
+        if label is not None:
+            examples.append(Example(p.question, *answer, label))
+    return examples
+
+
+if __name__ == "__main__":
+    with cli.program():
+        torch.set_num_threads(1)  # as in a run, which shares the cache
+        print(build("sums", seed=0))

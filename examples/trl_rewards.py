@@ -1,6 +1,6 @@
 """The whole of Cooper inside TRL's GRPOTrainer, on one process. TRL does stage 1, and the reward function stage 2.
 
-PYTHONPATH=. python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT [ASSISTANT]
+python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT [ASSISTANT]
 """
 
 import random
@@ -13,38 +13,42 @@ import torch
 import transformers
 import trl
 
-import assistant
-import data
-import runtime
-import storage
-import verifier
-from verify_rm import Example, RewardModel, contrastive_update
+try:
+    from cooper_rl import assistant, data, runtime, storage, verifier, verify_rm
+except ImportError:  # not installed, so take the scripts from the folder above
+    sys.path.append(str(Path(__file__).resolve().parent.parent))
+    import assistant
+    import data
+    import runtime
+    import storage
+    import verifier
+    import verify_rm
 
 STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
 policy, reward_model, problems, out, *helper_name = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(policy)
 helper = assistant.load(helper_name[0], 2 * MAX_NEW_TOKENS) if helper_name else None
-rm = RewardModel.load(reward_model)
+rm = verify_rm.RewardModel.load(reward_model)
 learner, rng = runtime.Learner(rm.model, lr=1e-5), random.Random(0)
 
 
 def rm_reward(question: list, reference: list, completions: list, completion_ids: list, **_: Any) -> list[float]:
     texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]  # plain, or a chat
-    examples = list(map(Example, question, reference, texts))
+    examples = list(map(verify_rm.Example, question, reference, texts))
     scores = rm.score(examples)  # the policy gets the scores from before the RM's update
     if trainer.model.training:  # evaluation never trains the RM
         stage_2([e for e, ids in zip(examples, completion_ids, strict=True) if ids[-1] == tokenizer.eos_token_id])
     return scores
 
 
-def stage_2(finished: list[Example]) -> None:
-    accepted = [e for e in finished if verifier.verify(e.reference, e.completion)]
+def stage_2(finished: list[verify_rm.Example]) -> None:
+    accepted = [e for e in finished if verifier.verify(e.reference, e.completion, e.question)]
     rng.shuffle(accepted)
     positives = list({e.question: e for e in accepted}.values())  # a random one for each question
     negatives = assistant.write_negatives(helper, positives, rng)
     pairs = [(positive, negative) for positive, negative in zip(positives, negatives, strict=True) if negative]
     with torch.enable_grad():
-        print("stage 2:", contrastive_update(rm, learner, pairs))
+        print("stage 2:", verify_rm.contrastive_update(rm, learner, pairs))
 
 
 def as_dataset(rows: list[data.Problem]) -> datasets.Dataset:

@@ -66,6 +66,15 @@ class KeepGradients:
         return 0.0
 
 
+class Says:
+    """An assistant whose reply is a function of the prompt."""
+
+    failures = 0
+
+    def __init__(self, reply):
+        self.ask = lambda prompts, *_, **__: list(map(reply, prompts))
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -188,6 +188,23 @@ def test_a_refused_row_is_dropped_and_counted_and_other_errors_show_the_servers_
         verify_rm.main([*argv, str(tmp_path / "b.jsonl")])
 
 
+@pytest.mark.parametrize("fault", [500, ()])
+def test_one_row_that_always_breaks_the_server_is_dropped(server, tmp_path, fault, monkeypatch):
+    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
+    rows = [{"question": question, "answer": 1, "completion": "#### 1"} for question in ("fine", "BAD", "good")]
+    server.reply = lambda body: fault if "BAD" in str(body) else ("Yes", "stop")
+    verify_rm.main(f"label --data {write_jsonl(tmp_path / 'a', rows)} --judge {server.url} --out {tmp_path}/b".split())
+    assert [len(storage.read_log(tmp_path / name)) for name in ("b", "b.dropped.jsonl")] == [2, 1]
+
+
+def test_a_server_may_move_but_must_serve_the_same_model(server, train):
+    train(f"--assistant {server.url} --steps 1")
+    assert len(train(f"--assistant {server.url}/ --steps 2 --resume")) == 3
+    server.models = ["another"]
+    with pytest.raises(SystemExit, match="--assistant"):
+        train(f"--assistant {server.url} --resume")
+
+
 def test_a_slow_server_gets_each_of_many_requests_once(server, monkeypatch):
     served = assistant.load(server.url, 64)
     monkeypatch.setattr(assistant, "DEADLINE", 2.0)

@@ -91,7 +91,8 @@ def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, c
         ("--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2", "no problems are left"),
         ("--resume", "needs --out"),
         ("--out {}", "already exists"),
-        ("--resume --out {}", "already exists"),
+        ("--resume --out {}", "holds no run to resume"),
+        ("--data gsm8k", "add --policy"),
     ],
 )
 def test_mistakes_get_a_short_error_and_leave_nothing(argv, message, assets, tmp_path, monkeypatch):
@@ -247,7 +248,7 @@ def test_mining_takes_the_best_liked_wrong_answer_and_spares_the_rules_blind_spo
     cut_off = replace(rollouts(("g", "undecided", 1.0))[0], finished=False)
     groups = [mixed, mixed[:3], rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0)), [cut_off]]
     pairs = cooper.mined_pairs(groups, [mixed[0].example], None, random.Random(0))
-    assert [p.completion + n.completion for p, n in pairs] == ["ad", "ac", "ae", "ag"]
+    assert [p.completion + n.completion for p, n in pairs] == ["ac", "ac", "ae", "ag"]
 
 
 @pytest.mark.parametrize("reply, mined", [("No", "wu"), ("Yes", "w"), ("Hard to say", "w"), (None, "w")])

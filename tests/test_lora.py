@@ -45,10 +45,18 @@ def test_a_run_resumes_exactly_and_stores_only_what_it_trains(train, assets, tmp
     )
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_export_is_an_ordinary_model_with_the_same_logits(tied, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {}),
+        ("mixtral", {"num_local_experts": 4}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
+    ],
+)
+def test_the_export_is_an_ordinary_model_with_the_same_logits(kind, options, tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
-    start, ids = make_lm(tie_word_embeddings=tied), runtime.tensor([[1, 4, 5]])
+    start, ids = make_lm(kind, **options), runtime.tensor([[1, 4, 5]])
     before, lm = start.model(ids).logits, start.with_adapters(2)
     for p in lm.model.parameters():
         if p.requires_grad:

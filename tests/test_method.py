@@ -1,13 +1,15 @@
 """One whole `cooper_step` against Figure 2 written out again. Then the method is broken on purpose, in many ways."""
 
 import copy
+import importlib
 import inspect
 import random
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import KeepGradients, make_lm, make_rm
+from conftest import ROOT, KeepGradients, make_lm, make_model, make_rm, make_tokenizer
 
 import assistant
 import config
@@ -15,6 +17,7 @@ import cooper
 import grpo
 import runtime
 import sampler
+import storage
 import verifier
 import verify_rm
 from records import Example, Problem
@@ -46,20 +49,26 @@ def gradient_of(loss, model):
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]).cpu()
 
 
-def check_a_step(monkeypatch):
+def take_a_step(monkeypatch, **settings):
     monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
     policy, reference, rm = make_lm(), make_lm(seed=1), make_rm()
     groups = [group_of(policy, p, texts) for p, texts in zip(PROBLEMS, TEXTS, strict=True)]
     monkeypatch.setattr(sampler, "rollout", lambda *_: groups)
-    c = config.Config("p", data="d", group_size=3, temperature=0.7, beta=0.3, std_floor=0.6, level_weight=0.5, replay=2)
+    c = config.Config("p", data="d", group_size=3, beta=0.3, **settings)
     learners = {"policy": KeepGradients(policy.model), "reward_model": KeepGradients(rm.model)}
     run = cooper.Run(c, verifier.check, policy, reference, rm, Helper(), learners, PROBLEMS, [], [], [EARLIER])
     cooper.cooper_step(run, PROBLEMS, random.Random(0))
+    return run, groups
+
+
+def check_a_step(monkeypatch, guards, **settings):
+    settings |= {"std_floor": 0.6, "level_weight": 0.5, "replay": 2} if guards else {}
+    run, groups = take_a_step(monkeypatch, temperature=0.7, **settings)
 
     def logit(question, answer, text):
         shown = f"<question>{question}</question>\n<reference_answer>{answer}</reference_answer>\n"
-        ids = rm.tokenizer.encode(f"{shown}<completion>{text}</completion>")
-        return rm.model(runtime.tensor([ids])).logits[0, 0].double()
+        ids = run.rm.tokenizer.encode(f"{shown}<completion>{text}</completion>")
+        return run.rm.model(runtime.tensor([ids])).logits[0, 0].double()
 
     def logp(lm, prompt, ids):
         logits = lm.model(runtime.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].double()
@@ -69,43 +78,51 @@ def check_a_step(monkeypatch):
     for p, group in zip(PROBLEMS, groups, strict=True):
         rewards = torch.stack([logit(p.question, p.reference, text) for text in group.texts]).sigmoid().detach()
         assert 0 < rewards.std() < 0.6
-        for ids, advantage in zip(group.completions, (rewards - rewards.mean()) / 0.6, strict=True):
-            mine = logp(policy, group.prompt, ids)
-            drift = logp(reference, group.prompt, ids).detach() - mine
+        advantages = (rewards - rewards.mean()) / (0.6 if guards else rewards.std())
+        for ids, advantage in zip(group.completions, advantages, strict=True):
+            mine = logp(run.policy, group.prompt, ids)
+            drift = logp(run.reference, group.prompt, ids).detach() - mine
             losses.append(-advantage * mine + 0.3 * (drift.exp() - drift - 1))
     positive, negative = logit("What is 1 ?", "1", "1"), logit("What is 1 ?", "1", "0")
-    rm_loss = -(positive - negative).sigmoid().log() - 0.5 * (positive.sigmoid() * (1 - negative.sigmoid())).log()
-    rm_loss -= logit("What is 2 ?", "2", "2 ok").sigmoid().log()
+    rm_loss = -(positive - negative).sigmoid().log()
+    if guards:
+        rm_loss -= 0.5 * (positive.sigmoid() * (1 - negative.sigmoid())).log()
+        rm_loss -= logit("What is 2 ?", "2", "2 ok").sigmoid().log()
     for name, loss in ("policy", torch.cat(losses).mean()), ("reward_model", rm_loss):
-        expected = gradient_of(loss, learners[name].model)
-        assert (learners[name].gradient - expected).norm() < 1e-3 * expected.norm(), name
+        expected = gradient_of(loss, run.learners[name].model)
+        assert (run.learners[name].gradient - expected).norm() < 1e-3 * expected.norm(), name
 
 
-def test_a_step_has_the_gradients_of_figure_2(monkeypatch):
-    check_a_step(monkeypatch)
+@pytest.mark.parametrize("plain_update", [False, True])
+@pytest.mark.parametrize("guards", [False, True])
+def test_a_step_has_the_gradients_of_figure_2(monkeypatch, guards, plain_update):
+    check_a_step(monkeypatch, guards, plain_update=plain_update)
 
 
 @pytest.mark.parametrize(
-    "function, right, broken",
+    "function, right, broken, guards",
     [
-        (cooper.cooper_step, "[(positive, negative) for", "[(negative, positive) for"),
-        (cooper.cooper_step, ", run.config.std_floor", ""),
-        (cooper.cooper_step, "groups, advantages)", "groups, -advantages)"),
-        (cooper.cooper_step, "if r.positive", 'if r.status == "correct"'),
-        (cooper.reward, "if run.rm else", "if False else"),
-        (cooper.reward, "Example(p.question, p.reference,", "Example(p.question, PROBLEMS[0].reference,"),
-        (cooper.update_policy, "c.temperature", "1.0"),
-        (cooper.update_policy, "run.reference", "run.policy"),
-        (cooper.update_reward_model, "c.level_weight", "0"),
-        (cooper.update_reward_model, "c.replay", "0"),
-        (grpo.group_advantages, "shifted.mean(1, keepdim=True)", "shifted.mean()"),
-        (grpo.grpo_loss.token_loss, "objective.beta * kl", "-objective.beta * kl"),
-        (assistant.write_negatives, '== "wrong"', '!= "correct"'),
-        (verify_rm.contrastive_update, "positive - negative", "negative - positive"),
+        (cooper._pairs, "[(positive, negative) for", "[(negative, positive) for", False),
+        (cooper._pairs, "if r.positive", 'if r.status == "correct"', False),
+        (cooper.cooper_step, "groups, advantages)", "groups, -advantages)", False),
+        (cooper.reward, "if run.rm else", "if False else", False),
+        (cooper.reward, "Example(p.question, p.reference,", "Example(p.question, PROBLEMS[0].reference,", False),
+        (cooper.update_policy, "c.temperature", "1.0", False),
+        (cooper.update_policy, "run.reference,", "run.policy,", False),
+        (grpo.group_advantages, "shifted.mean(1, keepdim=True)", "shifted.mean()", False),
+        (grpo.group_advantages, "std.clamp(min=max(std_floor, 1e-6))", "0.6", False),
+        (grpo.group_advantages, "rewards.shape[1] - 1", "rewards.shape[1]", False),
+        (grpo.plain_update, "kl - surrogate", "kl + surrogate", False),
+        (grpo.grpo_loss.token_loss, "objective.beta * kl", "-objective.beta * kl", False),
+        (assistant.write_negatives, '== "wrong"', '!= "correct"', False),
+        (verify_rm._contrastive_loss, "positive - negative", "negative - positive", False),
+        (cooper.cooper_step, ", c.std_floor", "", True),
+        (cooper.update_reward_model, "c.level_weight", "0", True),
+        (cooper.update_reward_model, "c.replay", "0", True),
     ],
-    ids=lambda value: getattr(value, "__name__", value),
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_that_check_notices_a_broken_method(function, right, broken, monkeypatch):
+def test_that_check_notices_a_broken_method(function, right, broken, guards, monkeypatch):
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(right) == 1
     module = inspect.getmodule(function)
@@ -113,7 +130,46 @@ def test_that_check_notices_a_broken_method(function, right, broken, monkeypatch
     exec(source.replace(right, broken), scope)
     monkeypatch.setattr(module, function.__name__, scope[function.__name__])
     with pytest.raises(AssertionError, match="^(policy|reward_model)"):
-        check_a_step(monkeypatch)
+        check_a_step(monkeypatch, guards, plain_update=function.__name__ == "plain_update")
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module("plain_cooper")
+
+
+def test_the_plain_file_has_the_gradients_of_the_real_step(plain, monkeypatch):
+    run, groups = take_a_step(monkeypatch)
+
+    def wrap(thing):
+        kept = KeepGradients(thing.model)
+        return SimpleNamespace(net=thing.model, tokenizer=thing.tokenizer, kept=kept, update=lambda: kept.step(0))
+
+    def sample(lm, prompt, count):
+        if lm is helper:
+            return SimpleNamespace(texts=REWRITES[prompt.split('"')[1]])
+        group = groups[[p.question for p in PROBLEMS].index(prompt)]
+        ids, mask = runtime.pad([group.prompt + completion for completion in group.completions])
+        return plain.Group(ids, mask[:, len(group.prompt) :].bool(), group.texts, group.finished)
+
+    policy, start, rm = map(wrap, [run.policy, run.reference, run.rm])
+    helper = SimpleNamespace(tokenizer=SimpleNamespace(chat_template="follows instructions"))
+    monkeypatch.setattr(plain, "sample", sample)
+    monkeypatch.setattr(plain, "BETA", 0.3)
+    plain.cooper_step(policy, start, rm, helper, [(p.question, p.reference) for p in PROBLEMS])
+    for name, model in ("policy", policy), ("reward_model", rm):
+        expected = run.learners[name].gradient
+        assert (model.kept.gradient - expected).norm() < 1e-3 * expected.norm(), name
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }} ok"])
+def test_the_plain_file_masks_what_follows_the_end(plain, template, tmp_path):
+    storage.export(make_model(initializer_range=0.1), make_tokenizer(chat_template=template), tmp_path / "lm")
+    group = plain.sample(plain.Model(plain.AutoModelForCausalLM, tmp_path / "lm"), "What is 1 ?", 64)
+    rows = group.ids[:, 5:].tolist()  # the prompt has a BOS or an "ok"
+    assert group.mask.sum(1).tolist() == [row.index(0) + 1 if 0 in row else len(row) for row in rows]
+    assert group.finished == [0 in row for row in rows] and len(set(group.finished)) == 2
 
 
 def test_pairs_reach_the_log_the_right_way_round(train, tmp_path):

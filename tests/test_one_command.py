@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from conftest import ROOT, changed, interrupt, write_jsonl
+from conftest import ROOT, Says, changed, interrupt, write_jsonl
 from kill import outcome
 
 import assistant
@@ -17,13 +17,6 @@ import verify_rm
 @pytest.fixture
 def flags(flags):
     return [*flags[:2], *flags[4:], *"--rm-samples 300 --rm-fit-epochs 1 --sample-batch 64".split()]
-
-
-class Says:
-    failures = 0
-
-    def __init__(self, reply):
-        self.ask = lambda prompts, *_, **__: list(map(reply, prompts))
 
 
 def test_the_rm_is_trained_first_and_never_on_held_out_problems(train, tmp_path, capsys):

@@ -4,10 +4,12 @@ import doctest
 import importlib
 import json
 import re
+import runpy
 import shlex
 import shutil
 import sys
 import zipfile
+from unittest.mock import Mock
 
 import gpu
 import memory
@@ -93,7 +95,7 @@ def test_cooper_in_trl(template, assets, tmp_path):
     storage.export(model, make_tokenizer(chat_template=template), tmp_path / "policy")
     problems = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 1} for i in range(4)])
     inputs = tmp_path / "policy", assets / "rm", problems, tmp_path / "out"
-    printed = run("examples/trl_rewards.py", *inputs, env={"PYTHONPATH": str(ROOT)})
+    printed = run(ROOT / "examples/trl_rewards.py", *inputs, cwd=tmp_path)
     assert printed.count("stage 2:") == printed.count("stage 2: {'pairs': 1") == 2  # two steps; none in evaluation
     log = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
     assert 0 < log["rewards/rm_reward/mean"] < 1
@@ -147,7 +149,18 @@ def test_the_wheel_is_an_ordinary_package(flags, assets, tmp_path):
     collect = f"collect --policy run/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out a.jsonl"
     run("-m", "cooper_rl.verify_rm", *collect.split(), **there)
     assert len(storage.read_log(tmp_path / "a.jsonl")) == 10
+    example = shutil.copy(ROOT / "examples/trl_rewards.py", tmp_path / "site")
+    inputs = assets / "policy", assets / "rm", assets / "problems.jsonl", "trl"
+    assert run(example, *inputs, **there).count("stage 2:") == 2
     assert run("-m", "cooper_rl.eval", "plot", "--help", **there).startswith("usage: python -m cooper_rl.eval plot")
+
+
+def test_the_build_fails_on_an_import_that_it_cannot_rewrite(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", Mock(BuildHookInterface=object))
+    in_package = runpy.run_path(str(ROOT / "install/build_hook.py"))["in_package"]
+    for source in "import os, data\n", "import grpo_loss\n":
+        with pytest.raises(ValueError, match="rewrite"):
+            in_package(source, ["data"])
 
 
 def test_no_source_file_is_over_400_lines():

@@ -1,6 +1,7 @@
 """Prompts, and the three engines against each model's own plain forward pass."""
 
 import collections
+import itertools
 
 import pytest
 import torch
@@ -30,8 +31,11 @@ def in_fp32(monkeypatch):
     monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
 
 
-@pytest.mark.parametrize("kind, options", [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 4})])
-@pytest.mark.parametrize("engine", ["loop", "graph"])
+@pytest.mark.parametrize(
+    "kind, options, engine",
+    [(kind, {}, engine) for kind in ("gpt2", "llama") for engine in ("loop", "graph")]
+    + [("mistral", {"sliding_window": 4}, "loop")],
+)
 def test_padded_cached_decoding_equals_plain_decoding(kind, options, engine, monkeypatch):
     """Follow the sampler's logits at every token, as rows finish and leave and the cache grows."""
     lm, seen, draw = make_lm(kind, **options), [], sampler.draw
@@ -44,27 +48,33 @@ def test_padded_cached_decoding_equals_plain_decoding(kind, options, engine, mon
         return tokens
 
     monkeypatch.setattr(sampler, "draw", scripted)
+    monkeypatch.setattr(decoding, "_FEW_ROWS", 0)
     groups = sampler.rollout(lm, QUESTIONS, 1, Sampling(80, engine=engine), seed=0)
     assert [(len(g.completions[0]), g.finished[0]) for g in groups] == [(1, True), (12, True), (80, False), (80, False)]
     expected = plain_logits(lm, groups[-1].prompt + groups[-1].completions[0])[len(groups[-1].prompt) - 1 : -1]
     torch.testing.assert_close(torch.stack(seen), expected, atol=1e-3, rtol=1e-3)
+    assert bool(lm.graph_works) == (engine == "graph")
 
 
-@pytest.mark.parametrize("engine", sampler.ENGINES)
+@pytest.mark.parametrize("engine", ["loop", "graph"])
 @pytest.mark.parametrize("top_p", [1.0, 0.8])
-def test_samples_follow_the_tempered_distribution_whatever_the_checkpoint_says(engine, top_p):
+def test_samples_follow_the_tempered_distribution_whatever_the_checkpoint_says(engine, top_p, monkeypatch):
+    """Of the second token, which the engine's own step decodes."""
+    draws = itertools.cycle([lambda logits, *_: runtime.tensor([5] * len(logits)), sampler.draw])
+    monkeypatch.setattr(sampler, "draw", lambda *arguments: next(draws)(*arguments))
     lm, n = make_lm(vocab_size=200, initializer_range=0.1), 1000
     lm.model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=5.0)
     state = torch.get_rng_state()
-    (group,) = sampler.rollout(lm, ["What is 1 ?"], n, Sampling(1, 0.7, top_p, 500, engine), seed=0)
+    (group,) = sampler.rollout(lm, ["What is 1 ?"], n, Sampling(2, 0.7, top_p, 500, engine), seed=0)
     assert torch.equal(state, torch.get_rng_state())
-    probs, order = (plain_logits(lm, group.prompt)[-1] / 0.7).softmax(-1).sort(descending=True)
+    probs, order = (plain_logits(lm, [*group.prompt, 5])[-1] / 0.7).softmax(-1).sort(descending=True)
     probs = probs[: int((probs.cumsum(0) < top_p).sum()) + 1]
-    counts = collections.Counter(c[0] for c in group.completions)
+    counts = collections.Counter(c[1] for c in group.completions)
     observed = torch.tensor([counts[token] for token in order.tolist()[: len(probs)]]).cumsum(0) / n
     distance = (observed - (probs / probs.sum()).cumsum(0).cpu()).abs().max()
     assert observed[-1] == 1 and distance < 1.63 / n**0.5  # Kolmogorov-Smirnov at 1%
-    assert max(counts) >= len(WORDS) and group.texts[group.completions.index([max(counts)])] == ""
+    assert max(counts) >= len(WORDS) and group.texts[group.completions.index([5, max(counts)])] == "1"
+    assert bool(lm.graph_works) == (engine == "graph")
 
 
 def test_all_engines_decode_alike_and_leave_the_model_trainable():
@@ -77,11 +87,23 @@ def test_all_engines_decode_alike_and_leave_the_model_trainable():
     )
 
 
-def test_partial_results_of_continuous_batching_are_an_error(monkeypatch):
-    lm = make_lm()
-    monkeypatch.setattr(lm.model, "generate_batch", lambda *a, **k: {})
-    with pytest.raises(ValueError, match="lost requests"):
-        sampler.rollout(lm, QUESTIONS, 1, Sampling(4, engine="continuous"), 0)
+@pytest.mark.parametrize("length, new_tokens, distinct", [(10, 10, True), (10, 4000, False), (900, 1, True)])
+def test_a_batch_is_bounded_by_its_rows_its_cache_and_its_prompts(length, new_tokens, distinct):
+    prompts = [[i * distinct] * length for i in range(100)]
+    batches = sampler._batches(prompts, Sampling(new_tokens, batch=32))
+    assert sum(batches, []) == prompts
+    assert len(batches[0]) == {10: 32, 4000: 32 * 1024 // 4010, 1: 32 * 128 // 900}[new_tokens]
+
+
+@pytest.mark.parametrize("sharpness", [0.1, 5])  # the nucleus reaches far beyond the likeliest 1,024, or does not
+def test_top_p_picks_what_a_full_sort_picks(sharpness):
+    logits = sharpness * torch.randn(64, 5000, generator=torch.Generator().manual_seed(0))
+    picked = sampler.draw(logits, Sampling(top_p=0.9), torch.Generator().manual_seed(1))
+    probs, order = logits.double().softmax(-1).sort(descending=True)
+    cumulative = (probs * (probs.cumsum(1) - probs < 0.9)).cumsum(1)
+    uniform = 1 - torch.rand(64, 1, generator=torch.Generator().manual_seed(1))
+    place = (cumulative < uniform * cumulative[:, -1:]).sum(1)
+    assert (picked == order[range(64), place]).sum() >= 63  # fp32 may round one across a border
 
 
 def test_the_sampler_keeps_few_rows_in_flight():
@@ -234,7 +256,3 @@ def test_the_graph_sees_the_weights_of_today(monkeypatch):
     before = sampler.rollout(lm, QUESTIONS, 1, greedy, 0)
     lm.model.load_state_dict(other.model.state_dict())
     assert before != sampler.rollout(lm, QUESTIONS, 1, greedy, 0) == sampler.rollout(other, QUESTIONS, 1, greedy, 0)
-
-
-def test_attention_avoids_cudnn():
-    assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -271,7 +271,8 @@ def as_word(text: str) -> str | None:
     if option := re.fullmatch(OPTION, text):
         return option[1] or option[2]
     words = text.lower().split()
-    if re.fullmatch(r"[A-Za-z]+( [A-Za-z]{2,}){0,3}", text) and (len(text) > 2 or words == ["no"]):
+    is_product = len(text) <= 2 and not re.fullmatch("(?i:no)|[IVX]{2}", text)  # xy is yx, but IV is not VI
+    if re.fullmatch(r"[A-Za-z]+( [A-Za-z]{2,}){0,3}", text) and not is_product:
         is_run = text in "abcdefghijklmnopqrstuvwxyz" and text != "no"  # such as "xyz"
         is_maths = is_run or {*words} & {*KEYWORDS, *NUMBER_WORDS, "or", "and"}
         return None if is_maths else {"true": "yes", "false": "no"}.get(text.lower(), text.lower())
