@@ -15,4 +15,4 @@ fi
 if [ "${1:-}" = test ]; then
     exec python -m pytest "${@:2}"
 fi
-exec torchrun --standalone -- cooper.py "$@"
+exec python cooper.py "$@"

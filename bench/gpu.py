@@ -84,8 +84,6 @@ def check_sampler(dry: bool) -> None:
         rates[engine] = decoding_speed.tokens_per_second(engine, lm, questions, 16, length, seed=0)
     report("sampler", tokens_per_second=rates, graph_over_generate=rates["graph"] / rates["generate"])
     assert ours.graph_works
-    (group,) = sampler.rollout(theirs, questions[:1], 2, sampler.Sampling(8, engine="continuous"), 0)
-    assert all(group.completions)
 
 
 def check_step(dry: bool, name: str = "step", flags: str = "") -> None:
@@ -109,8 +107,10 @@ def check_memory(dry: bool) -> None:
         torch.cuda.empty_cache()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        small = case._replace(size="tiny", flags=f"{case.flags} --prompts-per-step 4 --max-new-tokens 8")
-        memory.take_a_step(*((small, 16) if dry else (case, 256)))
+        small = case._replace(
+            size="tiny", flags=f"{case.flags} --prompts-per-step 4 --max-new-tokens 8 --sample-batch 16"
+        )
+        list(memory.phases(small, 16) if dry else memory.phases(case))
         peak, reserved = common.peak_memory(), torch.cuda.max_memory_reserved() / 1e9
         report("memory", size=case.size, flags=case.flags, peak_gb=peak, reserved_gb=reserved, promised_gb=case.limit)
         too_large += [case] * (peak > case.limit)

@@ -43,6 +43,7 @@ OTHER_ARMS = {
     "no-mining": ("guarded, without mining", "--guarded --no-mine-negatives"),
 }
 EVERY_ARM = ARMS | OTHER_ARMS
+TOY = "--steps 600 --eval-every 50 --save-every 200".split()  # long enough to hack a well-trained RM
 
 
 def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    flags = (word_problems.flags(args.real, args.out / "word-problems") if args.real else []) + args.flags
+    flags = (word_problems.flags(args.real, args.out / "word-problems") if args.real else TOY) + args.flags
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
         groups = {EVERY_ARM[arm][0]: [jobs[arm, seed].result() for seed in args.seeds] for arm in args.arms}

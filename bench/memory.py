@@ -1,22 +1,25 @@
-"""Peak GPU memory of a whole Cooper step, and of training an RM, at full size and with no GPU.
+"""Peak GPU memory in each phase of a run, at full size and with no GPU.
 
-    python bench/memory.py                                    # the table in docs/benchmarks.md
-    python bench/memory.py --size 1.5B -- --lora 16 --beta 0  # your own flags for cooper.py
+    python bench/memory.py                                                      # the table in docs/benchmarks.md
+    python bench/memory.py -- --policy HuggingFaceTB/SmolLM2-1.7B-Instruct --lora 16   # your flags for cooper.py
 
-The real code runs on fake tensors, which have shapes and no contents, and we add up the bytes of those alive.
-A step is 64 x 16 completions of 512 tokens on prompts of up to 256, and the policy is its own assistant.
-Of work that repeats, only the first and largest rounds run. The loss is the PyTorch twin, which needs more than
-the kernel. The CUDA context and the allocator's slack are left out: allow 2 to 3 GB for them.
+The real code runs on fake tensors, which have shapes and no contents, and we add up the bytes of those alive. Models
+need only a config. Completions have their full length, and of work that repeats only the largest rounds run.
+The figures err high: one rank holds all optimizer state, the RM is there from the start, and the loss is the PyTorch
+twin. But the CUDA context and the allocator's slack are left out: allow 2 to 3 GB for them.
 """
 
 import argparse
+import collections
 import gc
 import io
 import random
+import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -27,28 +30,32 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import config
+import assistant
+import cli
 import cooper
 import eval as evaluation
+import prepare
 import rm_recipe
 import runtime
 import sampler
+import storage
 import verify_rm
 from records import Example
 
 
 class Case(NamedTuple):
-    size: str
+    size: str | None  # if given, every model is Qwen2.5 of this size
     flags: str
     dtype: torch.dtype = torch.bfloat16
     limit: float = float("inf")  # GB that the docs promise
 
 
 CASES = [
+    Case(None, "--preset paper --prompts-per-step 8", limit=72),  # one of its 8 ranks
     Case("1.5B", "--guarded", limit=72),
     Case("1.5B", "--guarded --lora 16", limit=20),
-    Case("0.5B", "--preset one-gpu", limit=20),
-    Case("0.5B", "--preset one-gpu --lora 16 --sample-batch 64 --micro-batch-tokens 1024", torch.float32, limit=14),
+    Case(None, "--preset one-gpu", limit=20),
+    Case(None, "--preset one-gpu --lora 16 --sample-batch 64 --micro-batch-tokens 1024", torch.float32, limit=14),
 ]
 
 
@@ -85,6 +92,7 @@ def on_fake_tensors() -> Iterator[Meter]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(runtime, "device", lambda: torch.device("cpu")))
         stack.enter_context(patch.object(runtime, "total", total))
+        stack.enter_context(patch.object(runtime, "_memory", lambda: float("inf")))
         stack.enter_context(patch.object(runtime, "default_token_budget", lambda: runtime.GPU_TOKEN_BUDGET))
         stack.enter_context(patch.object(sampler, "has_plain_head", lambda model: True))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda model, *_, **__: model))
@@ -108,7 +116,11 @@ def shortened(case: Case, length: int) -> Iterator[None]:
         decoder.keep(torch.arange(rows // 2, device=runtime.device()))
         return [[*rng.choices(range(100, 600), k=length - 1), 1] for _ in range(rows)]
 
+    def write_tensors(_path: Any, _shapes: Any, tensors: Any) -> None:
+        collections.deque((tensor.detach().float().contiguous() for _, tensor in tensors), maxlen=0)
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(storage, "write_tensors", write_tensors))
         stack.enter_context(stand_ins.random_models(case.size))
         stack.enter_context(patch.object(runtime, "compute_dtype", lambda: case.dtype))
         stack.enter_context(patch.object(runtime, "micro_batches", micro_batches))
@@ -118,49 +130,61 @@ def shortened(case: Case, length: int) -> Iterator[None]:
         yield
 
 
-def take_a_step(case: Case, prompt_tokens: int = 256) -> cooper.Config:
-    """One step, with AdamW's state in place as every step but the first finds it."""
-    flags = f"--sampler graph {case.flags}"
-    with shortened(case, config.parse(f"--policy p --data d {flags}".split()).max_new_tokens):
-        run = stand_ins.set_up(flags, prompt_tokens)
-        for learner in run.learners.values():
+def phases(case: Case, prompt_tokens: int | None = None) -> Iterator[str]:
+    """Go through a run, and yield each phase's name when it is over."""
+    flags, rng = f"--sampler graph {case.flags}", random.Random(0)
+    c = stand_ins.settings(flags)
+    with shortened(case, c.max_new_tokens), tempfile.TemporaryDirectory() as folder:
+        run = stand_ins.set_up(flags, prompt_tokens or c.max_prompt_tokens)
+        examples = run.labelled[: c.sample_batch]
+        sampler.rollout(run.policy, [e.question for e in examples], 1, c.sampling(), seed=0)
+        yield "collecting"
+        if run.helper:
+            assistant.judge(prepare._briefly(run.helper), examples)
+        yield "judging"
+        if run.rm:
+            longest = Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, rng), True)
+            if c.activation_checkpointing and c.reward != "cooper":  # under cooper it is on already
+                runtime.checkpoint_activations(run.rm.model)
+            rm_recipe.fit(run.rm, [longest] * 4, epochs=1, batch_size=2, lr=1e-5, seed=0)
+        yield "fitting"
+        for learner in run.learners.values():  # AdamW's state, as every step but the first finds it
             learner.step(0.0)
-        _, stats = cooper.cooper_step(run, cooper.batch_at(run, 1), random.Random(0))
-    assert run.policy.graph_works and stats.get("pairs") != 0, "a part of the step did not run"
-    return run.config
-
-
-def fit_an_rm(case: Case, c: cooper.Config) -> None:
-    """Two steps of the recipe on inputs of the RM's full length, alone on the card."""
-    examples = [Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, random.Random(0)), True)] * 4
-    with shortened(case, 0):
-        rm = verify_rm.RewardModel.load("r", c.micro_batch_tokens, lora=c.lora)
-        if c.activation_checkpointing:
-            runtime.checkpoint_activations(rm.model)
-        rm_recipe.fit(rm, examples, epochs=1, batch_size=2, lr=1e-5, seed=0)
+        _, stats = cooper.cooper_step(run, cooper.batch_at(run, 1), rng)
+        assert stats.get("pairs") != 0, "stage 2 did not run"
+        yield "a step"
+        run.held_out = run.problems[: c.sample_batch // c.eval_samples + 1]
+        cooper.evaluate(run)
+        yield "evaluation"
+        storage.save_checkpoint(Path(folder), 1, run.learners)
+        yield "a checkpoint"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", choices=stand_ins.SHAPES)
+    parser.add_argument("--size", choices=stand_ins.SHAPES, help="in place of --policy: Qwen2.5 of this size")
     parser.add_argument("--fp32", action="store_true", help="as on a card with no bf16, such as a T4")
-    parser.add_argument("--prompt-tokens", type=int, default=256)
+    parser.add_argument("--prompt-tokens", type=int, help="the longest prompt (default: --max-prompt-tokens)")
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
-    if args.flags and not args.size:
-        parser.error("give --size with your flags")
     own = Case(args.size, " ".join(args.flags), torch.float32 if args.fp32 else torch.bfloat16)
+    if (args.size and "--policy" in own.flags) or (
+        args.flags and not args.size and stand_ins.settings(own.flags).policy == "p"
+    ):
+        parser.error("give either --size, or --policy or --preset among your flags")
     rows = []
-    for case in runtime.progress([own] if args.size else CASES, "cases"):
-        with on_fake_tensors() as step:
-            c = take_a_step(case, args.prompt_tokens)
-        gc.collect()
-        with on_fake_tensors() as fit:
-            fit_an_rm(case, c)
-        peaks = (f"{meter.peak / 1e9:.1f}" for meter in (step, fit))
-        rows.append([case.size, str(case.dtype).removeprefix("torch."), case.flags, *peaks])
-    evaluation.print_table(["size", "computes in", "flags", "a step, GB", "fitting the RM, GB"], rows)
+    for case in runtime.progress([own] if args.size or args.flags else CASES, "cases"):
+        peaks = {}
+        with on_fake_tensors() as meter:
+            for phase in phases(case, args.prompt_tokens):
+                gc.collect()
+                peaks[phase], meter.peak = f"{meter.peak / 1e9:.1f}", meter.alive
+        rows.append(
+            [f"{case.size or ''} {case.flags}".strip(), str(case.dtype).removeprefix("torch."), *peaks.values()]
+        )
+    evaluation.print_table(["peak GB", "computes in", *peaks], rows)
 
 
 if __name__ == "__main__":
-    main()
+    with cli.program():
+        main()

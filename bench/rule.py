@@ -2,8 +2,11 @@
 
 import argparse
 import logging
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import common  # noqa: F401
 import math_verify
@@ -32,31 +35,47 @@ EXPLOSIVE += ["," * 490, "1," * 490, "+".join(["(1+i)^{.3+i}"] * 70), ",".join(f
 EXPLOSIVE += [",".join(rf"\sqrt{{{n}}}i" for n in range(2, 42)), "+".join(["1399!/1398!"] * 80), r"\pm1" * 200]
 
 
-def peer(reference: str, completion: str) -> bool:
+def peer(reference: str, completion: str, _question: str) -> str:
     gold = math_verify.parse(reference if "$" in reference or "\\boxed" in reference else f"${reference}$")
-    return math_verify.verify(gold, math_verify.parse(completion))
+    return "correct" if math_verify.verify(gold, math_verify.parse(completion)) else "wrong"
 
 
-def timed(rule: Callable[[str, str], bool], reference: str, completion: str) -> tuple[bool, float]:
+def timed(rule: Callable[..., Any], *arguments: str) -> tuple[Any, float]:
     start = time.perf_counter()
-    return rule(reference, completion), time.perf_counter() - start
+    return rule(*arguments), time.perf_counter() - start
+
+
+def compare_on(file: str) -> Iterator[list[str]]:
+    rows = data.read(file, ["reference", "completion", "question", "label"], "", "test")
+    labels = [label for *_, label in rows]
+    for name, rule in ("ours", lambda *row: verifier.check(*row).status), ("Math-Verify", peer):
+        statuses, seconds = zip(*(timed(rule, *row[:3]) for row in rows), strict=True)
+        scores = evaluation.classification([status == "correct" for status in statuses], labels).values()
+        pairs = list(zip(statuses, labels, strict=True))
+        false = pairs.count(("correct", False)), pairs.count(("wrong", True))
+        speed = f"{len(rows) / sum(seconds):.0f}", f"{max(seconds):.3f}"
+        yield [Path(file).name, name, *(f"{x:.4f}" for x in scores), *map(str, false), *speed]
+
+
+def copies_accepted(source: str) -> int:
+    """For how many problems is a box around the question's longest formula "correct"?"""
+    accepted = 0
+    for p in data.load_problems(source):
+        formula = max(re.findall(r"\$+([^$]+)\$", p.question), key=len, default="")
+        accepted += verifier.verify(p.reference, rf"\boxed{{{formula}}}", p.question)
+    return accepted
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", help="with the columns reference, completion and label")
+    parser.add_argument("files", nargs="*", help="with the columns question, reference, completion and label")
+    parser.add_argument("--copy", nargs="+", default=[], help="problem sets on which to try copying the question")
+    args = parser.parse_args()
     logging.disable(logging.WARNING)
-    table = []
-    for file in parser.parse_args().files:
-        rows = data.read(file, ["reference", "completion", "label"], "", "test")
-        for name, rule in ("ours", verifier.verify), ("Math-Verify", peer):
-            said, seconds = zip(*(timed(rule, reference, text) for reference, text, _ in rows), strict=True)
-            scores = evaluation.classification(said, [label for *_, label in rows]).values()
-            false = sum(yes and not label for yes, (*_, label) in zip(said, rows, strict=True))
-            speed = f"{len(rows) / sum(seconds):.0f}", f"{max(seconds):.3f}"
-            table.append([file.rpartition("/")[2], name, *(f"{x:.4f}" for x in scores), str(false), *speed])
-    header = ["file", "verifier", "agreement", "precision", "recall", "false positives", "rows/s", "slowest s"]
-    evaluation.print_table(header, table)
+    header = ["file", "verifier", "agreement", "precision", "recall", "false correct", "false wrong", "rows/s"]
+    evaluation.print_table([*header, "slowest s"], [row for file in args.files for row in compare_on(file)])
+    for source in args.copy:
+        print(f"{source}: {copies_accepted(source)} copies of the question are accepted")
 
     for size in 10_000, 100_000, verifier.MAX_TEXT:
         slowest = max(timed(verifier.verify, "2", filler * (size // len(filler)))[1] for filler in FILLERS)

@@ -1,10 +1,11 @@
-"""Runs on random models of Qwen2.5's shapes, for benchmarks that need real sizes and no network."""
+"""Runs on random models of real shapes, for benchmarks that need real sizes and no network."""
 
 import random
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -29,18 +30,27 @@ SHAPES = {
 }
 
 
+def shape_of(name: str, size: str | None, real: Any = runtime.pretrained) -> Any:
+    """The config for a model: Qwen2.5's of that `size`, or with none its own."""
+    if known := re.fullmatch(r"Qwen/Qwen2\.5-(?:Math-)?([01]\.5B)(?:-Instruct)?", name):  # needs no network
+        size = size or known[1]
+    if size:
+        return transformers.Qwen2Config(tie_word_embeddings=True, **SHAPES[size])
+    return real(transformers.AutoConfig, name)
+
+
 @contextmanager
-def random_models(size: str, mean_length: int | None = None) -> Iterator[None]:
-    """Whatever name is loaded, the model is this one. It stops after `mean_length` tokens on average, or never."""
-    vocabulary = SHAPES[size]["vocab_size"]
+def random_models(size: str | None, mean_length: int | None = None) -> Iterator[None]:
+    """Whatever is loaded has random weights. It stops after `mean_length` tokens on average, or never."""
+    vocabulary = SHAPES[size or "tiny"]["vocab_size"]
     numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocabulary)}, "0"))
     numbers.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=numbers)
     stops = list(range(1, 2 + (vocabulary // mean_length if mean_length else 0)))
 
     def pretrained(loader: Any, name: str, **options: Any) -> Any:
-        ids = {"eos_token_id": stops, "pad_token_id": 0}
-        settings = transformers.Qwen2Config(tie_word_embeddings=True, num_labels=1, **ids, **SHAPES[size])
+        settings = shape_of(name, size)
+        settings.update({"eos_token_id": stops, "pad_token_id": 0, "num_labels": 1})
         if loader in (transformers.AutoTokenizer, transformers.AutoConfig):
             return tokenizer if loader is transformers.AutoTokenizer else settings
         torch.manual_seed(0)
@@ -74,12 +84,17 @@ def coin(reference: str, completion: str) -> bool:
     return random.Random(completion).random() < 0.5
 
 
+def settings(flags: str) -> config.Config:
+    """Unless the flags name other models, the policy is also the assistant and the RM's base."""
+    c = config.parse(f"{'' if '--preset' in flags else '--policy p'} --data d {flags}".split())
+    return replace(c, assistant=c.assistant or c.policy, reward_model=c.reward_model or c.rm_base or c.policy)
+
+
 def set_up(flags: str, prompt_tokens: int) -> cooper.Run:
-    """A run with its policy as its assistant, on prompts of a quarter of that length up to all of it."""
-    c, rng = config.parse(f"--policy p --data d {flags}".split()), random.Random(0)
-    questions = [words(rng.randint(prompt_tokens // 4, prompt_tokens), rng) for _ in range(2 * c.prompts_per_step)]
-    examples = [Example(question, "1", words(c.max_new_tokens, rng), True) for question in questions]
+    """A run on prompts of a quarter of that length up to all of it."""
+    c, rng = settings(flags), random.Random(0)
+    lengths = [rng.randint(prompt_tokens // 4, prompt_tokens) for _ in range(c.prompts_per_step + c.sample_batch)]
+    examples = [Example(words(length, rng), "1", words(c.max_new_tokens, rng), True) for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
         storage.write_log(file := Path(folder, "problems.jsonl"), map(asdict, examples))
-        given = f"--policy p --assistant p --reward-model r --data {file} --rm-data {file} {flags}"
-        return cooper.set_up(config.parse(given.split()), coin)
+        return cooper.set_up(replace(c, data=str(file), rm_data=str(file), eval_data=None), coin)
