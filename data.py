@@ -13,17 +13,16 @@ import random
 import re
 import string
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy
 
-import readers
 import verifier
 from readers import *  # noqa: F403  # its names also work from here, as in `data.records`
-from readers import BENCHMARKS, COLUMNS, MAX_CELL, Rows, Wanted, matching, plain, records
+from readers import BENCHMARKS, COLUMNS, MAX_CELL, Rows, Wanted, _at, _Cells, matching, plain, records
 from records import Example, Problem
 
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
@@ -126,9 +125,8 @@ def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[li
 
 
 def wanted_columns(source: str, roles: Sequence[str], columns: str) -> Wanted:
-    wanted = {role: [tier.split() for tier in COLUMNS[role]] for role in roles}
     named = {} if source in BENCHMARKS else _pairs(columns)
-    return wanted | {role: [[plain(name)]] for role, name in named.items() if role in wanted}
+    return {role: [[plain(named[role])]] if role in named else list(map(str.split, COLUMNS[role])) for role in roles}
 
 
 def _pairs(columns: str) -> dict[str, str]:
@@ -146,14 +144,6 @@ def _rows(source: str, wanted: Wanted, split: str) -> Rows:
     for place, record in records(source, wanted, split):
         with _at(source, place):
             yield from ((place, row) for row in rows_in(record, wanted))
-
-
-@contextmanager
-def _at(source: str, place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{source}, {place}: {error}") from None
 
 
 def say(message: str, example: str = "") -> None:
@@ -194,7 +184,7 @@ def values_of(record: Record, wanted: Wanted, maths: bool, note: Note, answer_is
     question = _question_column(record, wanted, note)
     reference = column(record, "reference", wanted["reference"])
     tidied = record | {reference: one_answer(record[reference], maths, note)}
-    if not isinstance(record, readers._Cells):
+    if not isinstance(record, _Cells):
         tidied |= {name: _repaired(tidied[name], note) for name in (question, reference) if tidied[name] is not None}
     values = {role: cell(tidied, role, tiers) for role, tiers in (wanted | {"question": [[plain(question)]]}).items()}
     if options := answer_is != "plain" and options_of(record, used=[question, reference]):

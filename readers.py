@@ -12,6 +12,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -61,6 +62,14 @@ def matching(names: Sequence[str], tiers: list[list[str]]) -> list[str]:
         if found := [name for name in names if plain(name) in tier]:
             return found
     return []
+
+
+@contextmanager
+def _at(source: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source}, {place}: {error}") from None
 
 
 def records(source: str, wanted: Wanted, split: str) -> Rows:

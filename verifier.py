@@ -156,6 +156,7 @@ NOT_A_PLAIN_CLAIM = re.compile(
 )
 _REMARK = re.compile(r"(?!yes|no|true|false)[a-z ]{3,}", re.I)  # "the answer is reasonable"
 _OPENING = re.compile(r"\W*(sure|ok|okay|certainly|of course|let|here|to \w+|we|I'll|I will)\b[^\d\\]{0,200}", re.I)
+_EMPTY = re.compile(r"(\\(text\w*+|q?quad|.?dots|[ ,;])|[\s{}.])*+|.*\\phantom.*", re.S)  # an echo of the prompt
 _OR = re.compile(r"\W*or\b\D*")
 _CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)
 _PLACE = re.compile(r",? (?:in|at|on|for|to|from|after|during|with|by|now|today|this|that)\b[A-Za-z ,'’]*\Z")
@@ -276,9 +277,7 @@ def statements(text: str) -> tuple[list[Statement], list[Statement]]:
         if kind != "box" and re.search(r"\\boxed", content):
             continue  # the box inside speaks for it
         at += length
-        if (
-            re.sub(r"\\(text\w*|q?quad|.?dots|[ ,;])|[\s{}.]", "", content) and "\\phantom" not in content
-        ):  # else it is empty
+        if not _EMPTY.fullmatch(content):
             if content not in contents:
                 contents[content] = (kind != "box" and in_answer(content)) or content.strip()
             if len(contents) > 12:

@@ -195,11 +195,12 @@ class _FusedLoss(torch.autograd.Function):
             stats[:, part] = rows(logits, tokens.part(part), objective, wants_grad)
             if wants_grad:  # `logits` now holds d loss / d logits
                 torch.mm(logits, weight, out=grad_hidden[part])
-            if trains_head:
-                if h.is_cuda and h.dtype != torch.float32:
-                    torch.addmm(grad_weight, logits.T, h, out_dtype=torch.float32, out=grad_weight)
-                else:
-                    grad_weight.addmm_(logits.T.float(), h.float())
+            if trains_head and h.dtype == torch.float32:
+                grad_weight.addmm_(logits.T, h)
+            elif trains_head and h.is_cuda:
+                torch.addmm(grad_weight, logits.T, h, out_dtype=torch.float32, out=grad_weight)
+            elif trains_head:  # a CPU has no such matmul, and rounds each chunk's part once
+                grad_weight += logits.T @ h
         result = _average(stats, tokens, num_tokens)
         if wants_grad:
             ctx.save_for_backward(grad_hidden, grad_weight)

@@ -163,6 +163,16 @@ def test_an_edit_to_the_formula_takes_effect(tmp_path):
     assert float(run("-c", use, cwd=tmp_path, env={"TRITON_INTERPRET": "1"})) == pytest.approx(-1.25)  # not -1.2
 
 
+@needs_triton
+def test_reformatting_the_formula_keeps_the_kernel(tmp_path):
+    source = (ROOT / "kernels/grpo_loss.py").read_text()
+    (tmp_path / "grpo_loss.py").write_text(
+        source.replace("clipped = bounded < free\n    d", "clipped = (bounded<free)  # x\n    d")
+    )
+    use = "import torch, grpo_loss; print('# x' in open('grpo_loss.py').read(), grpo_loss.backend(torch.device('cpu')))"
+    assert run("-c", use, cwd=tmp_path, env={"TRITON_INTERPRET": "1"}) == "True triton\n"
+
+
 def test_a_frozen_head_costs_no_gradient():
     hidden, weight = torch.randn(8, 64, requires_grad=True), torch.randn(500, 64)
     tokens = Tokens(torch.zeros(8, dtype=torch.long), torch.ones(8))

@@ -52,7 +52,8 @@ def test_the_docs_commands_have_valid_flags():
         if script == "cooper":
             config.parse(argv)
         else:
-            cli.parse_flags(getattr(evaluation if script == "eval" else verify_rm, argv[0].title()), argv[1:])
+            name = "_Compare" if argv[0] == "compare" else argv[0].title()
+            cli.parse_flags(getattr(evaluation if script == "eval" else verify_rm, name), argv[1:])
 
 
 def test_the_docs_quick_commands_print_what_the_docs_show():
@@ -73,6 +74,10 @@ def test_the_glossary_has_every_metric(flags, tmp_path):
     [
         ("grpo.py", "print(len(grpo.rollout(grpo.LanguageModel.load('{}/policy'), ['1'], 2, grpo.Sampling(2), 0)))"),
         (
+            "assistant.py",
+            "import random; print(len(assistant.write_negatives(None, [assistant.Example(*'122')], random)))",
+        ),
+        (
             "verify_rm.py",
             "from verify_rm import *; rm = RewardModel.load('{}/rm'); pair = Example(*'122'), Example(*'123')"
             "; print(contrastive_update(rm, runtime.Learner(rm.model, 1e-5), [pair])['pairs'])",
@@ -81,9 +86,9 @@ def test_the_glossary_has_every_metric(flags, tmp_path):
 )
 def test_a_script_works_with_only_the_files_that_the_docs_list(script, use, assets, tmp_path):
     (row,) = re.findall(rf"^\| `{script}` \| take along: (.*)", DOCS, re.M)
-    for name in [script, *re.findall(r"`(\S+\.py)`", row)]:
+    for name in [script, *re.findall(r"`(\S+)`", row)]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / name)
+        (shutil.copytree if name.endswith("/") else shutil.copy)(ROOT / name, tmp_path / name)
     assert run("-c", f"import {script[:-3]}; {use.format(assets)}", cwd=tmp_path) == "1\n"
 
 
