@@ -148,7 +148,7 @@ def folded_attention(
 
 transformers.AttentionInterface.register("folded", folded_attention)
 side_stream = functools.cache(torch.cuda.Stream)  # just one, since each stream keeps a cuBLAS workspace
-_pool = functools.cache(lambda: torch.cuda.MemPool())  # each capture reuses the memory of the one before
+_latest: list[torch.cuda.CUDAGraph] = []  # a capture reuses the last one's memory pool, which must have a live graph
 
 
 def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -161,12 +161,14 @@ def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
             function()  # libraries set themselves up on first use, which cannot be recorded
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        graph.capture_begin(_pool().id, capture_error_mode="thread_local")  # NCCL's thread may go on
+        pool = _latest[0].pool() if _latest else None
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's thread may go on
         try:
             output = function()
         finally:
             graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
+    _latest[:] = [graph]
 
     def replay() -> Tensor:
         graph.replay()
