@@ -45,8 +45,8 @@ def timed(rule: Callable[..., Any], *arguments: str) -> tuple[Any, float]:
     return rule(*arguments), time.perf_counter() - start
 
 
-def compare_on(file: str) -> Iterator[list[str]]:
-    rows = data.read(file, ["reference", "completion", "question", "label"], "", "test")
+def compare_on(file: str, columns: str) -> Iterator[list[str]]:
+    rows = data.read(file, ["reference", "completion", "question", "label"], columns, "test")
     labels = [label for *_, label in rows]
     for name, rule in ("ours", lambda *row: verifier.check(*row).status), ("Math-Verify", peer):
         statuses, seconds = zip(*(timed(rule, *row[:3]) for row in rows), strict=True)
@@ -70,10 +70,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="with the columns question, reference, completion and label")
     parser.add_argument("--copy", nargs="+", default=[], help="problem sets on which to try copying the question")
+    parser.add_argument("--columns", default="", help="other names, as in question=kind")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     header = ["file", "verifier", "agreement", "precision", "recall", "false correct", "false wrong", "rows/s"]
-    evaluation.print_table([*header, "slowest s"], [row for file in args.files for row in compare_on(file)])
+    rows = [row for file in args.files for row in compare_on(file, args.columns)]
+    evaluation.print_table([*header, "slowest s"], rows)
     for source in args.copy:
         print(f"{source}: {copies_accepted(source)} copies of the question are accepted")
 

@@ -69,9 +69,8 @@ def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(
     rule = shutil.copy(ROOT / "examples/own_rule.py", tmp_path)
     task = f"--data {file} --columns question=Task,reference=Result --rule {rule}:last_word --stop ? --max-new-tokens 2"
     monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: "is"))
-    metrics = train(
-        f"{task} --assistant http://127.0.0.1/v1 --steps 20 --rm-fit-lr 1e-2 --rm-fit-epochs 8 --rm-lr 1e-3"
-    )
+    rm = "--rm-samples 1000 --rm-fit-lr 3e-3 --rm-fit-epochs 5 --rm-lr 1e-3"
+    metrics = train(f"{task} {rm} --assistant http://127.0.0.1/v1 --steps 30")
     assert metrics[0]["eval_accuracy"] < 0.3 and metrics[-1]["eval_accuracy"] > 0.7
     assert {row["source"] for row in storage.read_log(tmp_path / "run/pairs.jsonl")} == {"assistant"}
 
