@@ -15,8 +15,10 @@ import storage
 RM_BASE, ASSISTANT = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: {question}\nA:"
 PROMPTING = ["--no-chat-template", "--prompt-template", TEMPLATE, "--stop", "\n", "--max-new-tokens", "20"]
-TRAINING = "--steps 60 --prompts-per-step 4 --group-size 8 --temperature 0.7 --beta 0 --lr 1e-5 --warmup 5 "
-TRAINING += "--rm-lr 5e-5 --no-rm-judge --precision bf16 --micro-batch-tokens 2048 --eval-every 30 --eval-samples 2 --save-every 1000"
+TRAINING = """
+    --steps 40 --prompts-per-step 4 --group-size 8 --temperature 0.7 --beta 0 --lr 1e-5 --warmup 5 --rm-lr 5e-5
+    --no-rm-judge --precision bf16 --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
+"""
 HELD_OUT = 128
 
 
