@@ -359,7 +359,7 @@ def _compare(groups: dict[str, list[Path]], figure: Path) -> None:
 
 def main(argv: Sequence[str]) -> None:
     with cli.program():
-        measures = {"policy": (Policy, policy_command), "verifier": (Verifier, verifier_command)}
+        measures: dict[str, Any] = {"policy": (Policy, policy_command), "verifier": (Verifier, verifier_command)}
         cli.run_command(argv, **measures, plot=(Plot, plot_command), compare=(_Compare, _compare_command))
 
 

@@ -199,7 +199,7 @@ class _UnchangingLayer(DynamicLayer):
         self.keys, self.values, self.is_initialized = keys, values, keys is not None
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
+        if self.keys is None or self.values is None:
             self.newest = keys.to(values.dtype), values
             return self.newest
         return torch.cat([self.keys, keys.to(values.dtype)], 2), torch.cat([self.values, values], 2)

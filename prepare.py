@@ -188,7 +188,8 @@ def _check_device(c: Config, shapes: dict[str, Any]) -> None:
     if (needed := _least_memory(c, sizes, text)) <= have:
         return
     advice = "a smaller --policy or --rm-base, or a served --assistant"
-    for change in {"lora": 16, "sample_batch": 32}, {"lora": 16}, {"sample_batch": 64}:  # the mildest last
+    changes: list[config.Values] = [{"lora": 16, "sample_batch": 32}, {"lora": 16}, {"sample_batch": 64}]
+    for change in changes:  # the mildest last
         if 1.25 * _least_memory(replace(c, resume=False, **change), sizes, text) + 2e9 <= have:
             advice = " ".join(f"{cli.flag(name)} {value}" for name, value in change.items())
             advice += " --activation-checkpointing"
