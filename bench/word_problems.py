@@ -17,7 +17,7 @@ TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: 
 PROMPTING = ["--no-chat-template", "--prompt-template", TEMPLATE, "--stop", "\n", "--max-new-tokens", "20"]
 TRAINING = """
     --steps 40 --prompts-per-step 4 --group-size 8 --temperature 0.7 --beta 0 --lr 1e-5 --warmup 5 --rm-lr 5e-5
-    --no-rm-judge --precision bf16 --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
+    --no-rm-judge --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
 """
 HELD_OUT = 128
 
