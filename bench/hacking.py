@@ -1,7 +1,7 @@
 """Does co-training help? The rule, two frozen RMs and two Coopers, graded by the truth.
 
     python bench/hacking.py                                    # the built-in task, on five seeds
-    python bench/hacking.py --real mawps.jsonl --seeds 1 2 3   # a pretrained model; see word_problems.py
+    python bench/hacking.py --real mawps.jsonl --seeds 2 3 4   # a pretrained model; see word_problems.py
 
 A run's folder is named after all its settings, so only the very same run is ever reused or continued.
 Flags after `--` go to every arm.
