@@ -147,27 +147,30 @@ def folded_attention(
 
 
 transformers.AttentionInterface.register("folded", folded_attention)
-side_stream = functools.cache(torch.cuda.Stream)  # just one, since each stream keeps a cuBLAS workspace
+side_stream = functools.cache(torch.cuda.Stream)  # the default stream cannot be captured
 _latest: list[torch.cuda.CUDAGraph] = []  # a capture reuses the last one's memory pool, which must have a live graph
 
 
 def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Record the kernels of `function`. The result launches them again, into the same output tensor."""
-    graph, stream = torch.cuda.CUDAGraph(), side_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        torch.cuda.set_sync_debug_mode("error")  # a wait must fail here: within a capture it can break the allocator
-        try:
-            function()  # libraries set themselves up on first use, which cannot be recorded
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        pool = _latest[0].pool() if _latest else None
+    """Record the kernels of `function`. The result launches them again, into the same output, until the next capture.
+
+    Nothing but captures may run on the side stream. Dropping a graph frees its stream's cuBLAS workspace, which the
+    next graph still uses. That is safe only if a capture made the workspace, since the graphs' pool then keeps it.
+    """
+    torch.cuda.set_sync_debug_mode("error")  # a wait must fail here: within a capture it can break the allocator
+    try:
+        function()  # libraries set themselves up on first use, which cannot be recorded
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    pool = _latest[0].pool() if _latest else None
+    with torch.cuda.stream(side_stream()):
         graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's thread may go on
         try:
             output = function()
         finally:
             graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
+    torch.cuda.current_stream().wait_stream(side_stream())
     _latest[:] = [graph]
 
     def replay() -> Tensor:

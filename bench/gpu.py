@@ -30,6 +30,7 @@ import torch
 
 import config
 import cooper
+import decoding
 import grpo
 import runtime
 import sampler
@@ -86,6 +87,27 @@ def check_sampler(dry: bool) -> None:
     assert ours.graph_works
 
 
+@torch.no_grad()
+def check_graphs(dry: bool) -> None:
+    """Each capture drops the graph before it. The last must still be right after all free memory is given back."""
+    with stand_ins.random_models("tiny" if dry else "1.5B"):
+        lm = sampler.LanguageModel.load("p", runtime.compute_dtype())
+    rng = random.Random(0)
+    for count in 128, 64, 32, 16:
+        rows = [rng.choices(range(100, 600), k=24) for _ in range(count)]
+        decoder = decoding.Graph(lm, [row[:-2] for row in rows], new_tokens=2)
+        decoder.step(runtime.tensor([row[-2] for row in rows]))
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**23, device=runtime.device()) for _ in range(1 if dry else 64)]  # workspace-sized
+    logits = decoder.step(runtime.tensor([row[-1] for row in rows])).float()
+    plain = lm.model(runtime.tensor(rows)).logits[:, -1].float()
+    error = float((logits - plain).std() / plain.std())
+    overwritten = sum(bool(tensor.any()) for tensor in bystanders)
+    report("graphs", error=error, overwritten=overwritten)
+    assert error < 0.05 and not overwritten
+
+
 def check_step(dry: bool, name: str = "step", flags: str = "") -> None:
     """Two whole steps with a local assistant."""
     size, length = ("tiny", 8) if dry else ("1.5B", 256)
@@ -133,6 +155,7 @@ def check_built_in_task(dry: bool) -> None:
 
 CHECKS: dict[str, Callable[[bool], None]] = {
     "kernel": check_kernel,
+    "graphs": check_graphs,
     "sampler": check_sampler,
     "step": check_step,
     "lora": functools.partial(check_step, name="lora", flags="--lora 16"),

@@ -26,6 +26,7 @@ SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attentio
 SHAPES = {
     "1.5B": dict(zip(SIZES, [151_936, 1536, 8960, 28, 12, 2], strict=True)),
     "0.5B": dict(zip(SIZES, [151_936, 896, 4864, 24, 14, 2], strict=True)),
+    "135M": dict(zip(SIZES, [49_152, 576, 1536, 30, 9, 3], strict=True)),  # SmolLM2's
     "tiny": dict(zip(SIZES, [600, 16, 32, 2, 2, 1], strict=True)),
 }
 
