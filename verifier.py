@@ -19,14 +19,12 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Number
 from typing import Literal, NamedTuple
 
 from verifier_math import compare, reading
-from verifier_math.arithmetic import *  # noqa: F403  # their names also work from here, as in `verifier.Formula`
 from verifier_math.arithmetic import Unsure
-from verifier_math.compare import *  # noqa: F403
 from verifier_math.compare import same_answer
-from verifier_math.reading import *  # noqa: F403
 from verifier_math.reading import MAX_ANSWER, normalise, parses, read
 
 MAX_TEXT = 2_000_000  # characters in a completion or a reference
@@ -40,19 +38,25 @@ class Verdict:
     answer: str | None
     reason: str
 
+    def __bool__(self) -> bool:
+        return self.status == "correct"
+
 
 Rule = Callable[..., Verdict]  # of (reference, completion), and perhaps the question; `check` is one
 
 
-def check(reference: str, completion: str, question: str = "") -> Verdict:
+def check(reference: str | float, completion: str, question: str = "") -> Verdict:
     """Given the question, an answer that only copies one of its formulas is not accepted."""
-    answer = None
+    reference, answer = str(reference) if isinstance(reference, Number) else reference, None
+    if not (isinstance(reference, str) and isinstance(completion, str) and isinstance(question, str)):
+        kinds = ", ".join(type(text).__name__ for text in (reference, completion, question))
+        raise TypeError(f'the verifier takes texts, not ({kinds}). Of a chat, pass one turn: chat[-1]["content"]')
     try:
         if max(len(reference), len(completion), len(question)) > MAX_TEXT:
             raise Unsure(f"the text has over {MAX_TEXT} characters")
         answer, expected = final_answer(completion), reference_answer(reference)
         equal = same_answer(expected, answer)
-        if equal and compare._copies(question[-WINDOW:], expected, answer):
+        if equal and compare.copies(question[-WINDOW:], expected, answer):
             raise Unsure("the answer only repeats the question")
         if equal is False and _is_also_stated(expected, completion[-WINDOW:]):
             raise Unsure("the last sentence states several numbers, and the reference is one")
@@ -69,15 +73,16 @@ def _is_also_stated(number: str, text: str) -> bool:
     return f" {number} " in f" {sentence}".replace("$", "") and "=" not in sentence and not MARKER.search(text)
 
 
-def verify(reference: str, completion: str, question: str = "") -> bool:
+def verify(reference: str | float, completion: str, question: str = "") -> bool:
     """True only when sure."""
     return check(reference, completion, question).status == "correct"
 
 
 def reference_answer(reference: str) -> str:
     """The final answer if the reference is a worked solution, and else the reference itself."""
+    is_worked = re.search(r"\\(boxed|fbox|framebox)|####|[Aa]nswer|<SOLUTION>", reference)
     try:
-        return final_answer(reference) if re.search(r"\\(boxed|fbox|framebox)|####|[Aa]nswer", reference) else reference
+        return final_answer(reference) if is_worked else reference
     except Unsure:
         return reference
 
@@ -155,7 +160,7 @@ NOT_A_PLAIN_CLAIM = re.compile(
     re.I,
 )
 _REMARK = re.compile(r"(?!yes|no|true|false)[a-z ]{3,}", re.I)  # "the answer is reasonable"
-_OPENING = re.compile(r"\W*(sure|ok|okay|certainly|of course|let|here|to \w+|we|I'll|I will)\b[^\d\\]{0,200}", re.I)
+_OPENING = re.compile(r"\W*(sure|ok|okay|alright|certainly|of course|let|here|to \w+|we|I'll|I will)\b[^\d\\]{0,200}", re.I)
 _EMPTY = re.compile(r"(\\(text\w*+|q?quad|.?dots|[ ,;])|[\s{}.])*+|.*\\phantom.*", re.S)  # an echo of the prompt
 _OR = re.compile(r"\W*or\b\D*")
 _CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)
@@ -177,7 +182,8 @@ def final_answer(completion: str) -> str:
     text = completion.rpartition("</think>")[2].strip()
     if "<think>" in text:
         raise Unsure("the reasoning block never ends")
-    text, *rest = NEW_QUESTION.split(text[-WINDOW:], 2)[::3]  # a base model goes on to questions of its own
+    text = re.sub("<(/?)SOLUTION>", r"<\1answer>", text[-WINDOW:])
+    text, *rest = NEW_QUESTION.split(text, 2)[::3]  # a base model goes on to questions of its own
     if rest and _OPENING.fullmatch(text):
         text = rest[0]  # nothing has been answered yet, so this restates the question that was asked
     text = text.strip()
@@ -320,6 +326,8 @@ def closing_answer(text: str) -> str:
         sentences.pop()
     if re.search(r"\b(check|verif)\w*", " ".join(sentences[-2:]), re.I):
         raise Unsure("the text ends in a check, which may be of another value")
+    if re.search(r"(?ms)^\d+\. .*^\d+\.[ *]*\Z", tail):
+        raise Unsure("the text ends in the number of a list's next item")
     if len(text) > MAX_ANSWER:
         sentences = sentences[1:]  # we cut into the first
     if sentences:
@@ -363,6 +371,11 @@ def in_prose(sentence: str) -> str | None:
     plausible = (o for o in options if re.search(r"\d|\\|π", o) or "answer" in "".join(leads).lower())
     return next(filter(parses, plausible), None)
 
+
+# ---- For programs written against earlier releases, as in `verifier.Formula`
+from verifier_math.arithmetic import *  # noqa: E402, F403
+from verifier_math.compare import *  # noqa: E402, F403
+from verifier_math.reading import *  # noqa: E402, F403
 
 if __name__ == "__main__":
     if len(sys.argv) != 3:

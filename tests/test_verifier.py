@@ -360,3 +360,15 @@ def test_works_alone_from_the_command_line(tmp_path):
     shutil.copy(ROOT / "verifier.py", tmp_path)
     shutil.copytree(ROOT / "verifier_math", tmp_path / "verifier_math")
     assert run("verifier.py", "-1/2", "The answer is -0.5", cwd=tmp_path).startswith("correct: it equals")
+
+
+def test_as_a_library():
+    assert check(18, "#### 18") and check(0.5, "#### 1/2") and verify(Fraction(1, 3), "#### 1/3")
+    assert not check("18", "#### 19") and not check("18", "I do not know")
+    with pytest.raises(TypeError, match="list.*Of a chat"):
+        check("18", [{"role": "assistant", "content": "#### 18"}])
+
+
+def test_a_conversion_of_units_is_not_a_false_equation():
+    assert check("2", r"\boxed{2 hours = 120 minutes}").status == "undecided"
+    assert check("43", r"\boxed{6 * 7 = 43}").status == "undecided"

@@ -21,6 +21,7 @@ OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one o
     (r"^([\d.]+) cents?$", r"\1/100"),
     (r"^0?(\d*)\.(\d\d)$", r"\1\2"),  # or how many cents
 ]
+_ARITHMETIC = re.compile(r"([A-Za-z ]+=)?([-+*/^=%(){}\d. ]|frac|sqrt)+")  # with no unit, which might be converted
 
 
 def same_answer(reference: str, answer: str) -> bool | None:
@@ -28,10 +29,12 @@ def same_answer(reference: str, answer: str) -> bool | None:
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
     if spelling == other and re.search(r"\w|\\", spelling):
         return True
-    worked = re.fullmatch(r"[\d.]+( ?[-+*/] ?[\d.]+)+ ?= ?(-?\d+)", answer)
-    if worked and same_text(reference, worked[2]) is False:
+    working, _, result = reading.join_thousands(answer).rpartition("=")
+    if _ARITHMETIC.fullmatch(working) and _verdict_or_none(reference, result) is False:
         return False  # 31 + 24 = 56 ends in 56, whether or not it holds
     equal = same_text(reference, answer)
+    if "≈" in answer and _verdict_or_none(reference, answer.rpartition("≈")[2]) is (not equal):
+        return None  # of 100/3 ≈ 33, one side is the reference and the other is not
     if equal and is_undone(answer) and not is_undone(reference):
         raise Unsure("the arithmetic is left undone")  # it may only repeat the question
     if equal and re.fullmatch(r"\d+ ?- ?\d+", reference):
@@ -49,11 +52,17 @@ def same_answer(reference: str, answer: str) -> bool | None:
     return equal
 
 
+def _verdict_or_none(reference: str, answer: str) -> bool | None:
+    with suppress(Unsure):
+        return same_answer(reference, answer)
+    return None
+
+
 def _is_unsolved(answer: str) -> bool:
     return "=" in answer and not any(re.fullmatch(" ?[a-z] ?", side) for side in answer.split("="))
 
 
-def _copies(question: str, reference: str, answer: str) -> bool:
+def copies(question: str, reference: str, answer: str) -> bool:
     """Is the answer, or what it ends in, a formula of the question that the reference writes another way?"""
     answer, reference = normalise(answer), normalise(reference)
     result, wanted = (text.rpartition("=")[2] for text in (answer, reference))
@@ -68,6 +77,9 @@ def _copies(question: str, reference: str, answer: str) -> bool:
         return False
     copied = " ".join(_symbols(answer if is_number or _is_unsolved(answer) else result))
     most = reading.MAX_ANSWER  # that can be normalised at once
+    formulas = [_terms(normalise(formula[:most])) for formula in re.findall(r"\$([^$]+)\$", question)[:50]]
+    if _terms(answer) in formulas and _terms(answer) != _terms(reference):
+        return True
     pieces = (question[start : start + most] for start in range(0, len(question), most // 2))
     return any(f" {copied} " in f" {' '.join(_symbols(normalise(piece)))} " for piece in pieces)
 
@@ -76,6 +88,11 @@ def _symbols(text: str) -> list[str]:
     """Numbers, letters and signs. Brackets and the ways of writing a product or a fraction count for nothing."""
     text = re.sub(r"frac( ?\d)?", r" \1 ", text)
     return re.findall(r"\d*\.?\d+|[^\s{}()\[\]*/.]", text)
+
+
+def _terms(text: str) -> list[str]:
+    """The symbols that are left of a formula after it has been reordered, or has had 0 added."""
+    return sorted(symbol for symbol in _symbols(text) if symbol not in ("+", "0"))
 
 
 def align(reference: str, answer: str) -> tuple[str, str]:
