@@ -1,0 +1,5 @@
+import json
+
+
+def listed(reference, completion):
+    return completion in json.loads(reference)
