@@ -5,7 +5,16 @@ cd "$(dirname "$0")"
 
 needs=requirements.txt
 [ "${1:-}" = test ] && needs=requirements-dev.txt
-[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
+if ! { [ -x .venv/bin/pip ] && is_recent .venv/bin/python; }; then
+    python="${PYTHON:-python3}"
+    if ! is_recent "$python"; then
+        echo "error: this needs Python 3.11 or newer, and $python is $("$python" -V 2>/dev/null || echo missing)." \
+            "Name another, as in: PYTHON=python3.12 ./run.sh" >&2
+        exit 1
+    fi
+    "$python" -m venv --clear .venv
+fi
 source .venv/bin/activate
 if ! cmp -s <(cat requirements*.txt) ".venv/installed-$needs"; then
     pip install -r "$needs"
