@@ -12,7 +12,7 @@ import copy
 import os
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import TimeoutError as Silence
@@ -69,14 +69,13 @@ def write_negatives(
 ) -> list[Example | None]:
     """A wrong rewrite of each positive, or None where TRIES attempts gave none."""
     refused = collections.Counter() if refused is None else refused
-    rewrite = _rewriter(helper, positives, rng)
     negatives: list[Example | None] = [None] * len(positives)
     for _ in range(TRIES):
         pending = [i for i, negative in enumerate(negatives) if negative is None]
-        rewrites = {i: replace(positives[i], completion=text, label=False) for i, text in rewrite(pending).items()}
+        rewrites = dict(zip(pending, _rewrite(helper, [positives[i] for i in pending], rng), strict=True))
         verdicts = {i: _verdict_on(rewrites[i], positives[i], rule) for i in pending}
         undecided = {i: rewrites[i] for i in pending if verdicts[i] == "undecided"}
-        verdicts |= dict.fromkeys(_judged_wrong(trusted, undecided), "wrong")
+        verdicts |= dict.fromkeys(judged_wrong(trusted, undecided), "wrong")
         for i, verdict in verdicts.items():
             if verdict == "wrong":
                 negatives[i] = rewrites[i] if helper else garble(rewrites[i], rng, rule)
@@ -90,26 +89,16 @@ def _verdict_on(rewrite: Example, positive: Example, rule: verifier.Rule) -> str
     if not rewrite.completion:
         return "missing"
     shorter, longer = sorted(len(without_reasoning(example.completion)) for example in (rewrite, positive))
-    return "length" if longer > 2 * shorter + 20 else rules._verdict(rule, rewrite).status
+    return "length" if longer > 2 * shorter + 20 else rules.verdict(rule, rewrite).status
 
 
-def _rewriter(
-    helper: Assistant | None, positives: Sequence[Example], rng: random.Random
-) -> Callable[[list[int]], dict[int, str]]:
-    """A function that makes one more try at the positives in the given places."""
-
-    def rewrite(places: list[int]) -> list[str]:
-        if not helper or not places:
-            return [corrupt(without_reasoning(positives[i].completion), rng) for i in places]
-        replies = helper.ask([fill(REWRITE, positives[i]) for i in places], REWRITE_TEMPERATURE, rng.getrandbits(63))
-        return [unquoted(reply or "") for reply in replies]
-
-    count = len(positives)
-    if isinstance(helper, LocalModel) and TRIES * count <= helper.batch:  # a full batch is hardly slower than a few
-        written = rewrite(list(range(count)) * TRIES)
-        tries = [iter(written[i::count]) for i in range(count)]
-        return lambda places: {i: next(tries[i]) for i in places}
-    return lambda places: dict(zip(places, rewrite(places), strict=True))
+def _rewrite(helper: Assistant | None, positives: list[Example], rng: random.Random) -> list[Example]:
+    if helper and positives:
+        replies = helper.ask([fill(REWRITE, e) for e in positives], REWRITE_TEMPERATURE, rng.getrandbits(63))
+        texts = [unquoted(reply or "") for reply in replies]
+    else:
+        texts = [corrupt(without_reasoning(e.completion), rng) for e in positives]
+    return [replace(e, completion=text, label=False) for e, text in zip(positives, texts, strict=True)]
 
 
 def fill(template: str, example: Example) -> str:
@@ -161,17 +150,17 @@ def garble(negative: Example, rng: random.Random, rule: verifier.Rule) -> Exampl
 # ---- Judging
 
 
-def judge(helper: Assistant, examples: Sequence[Example]) -> list[bool | None]:
-    """Does each completion's answer match its reference? None where the reply is unreadable or refused."""
+def judge(helper: Assistant, examples: Sequence[Example], spare: int = 0) -> list[bool | None]:
+    """Does each answer match its reference? None for a reply that is unreadable or refused, and for `spare` crashes."""
     before = helper.failures
     replies = helper.ask([fill(JUDGE, example) for example in examples], temperature=0.0, seed=0)
-    if helper.failures > before:  # an outage is not a verdict
+    if (failed := helper.failures - before) > min(spare, getattr(helper, "crashes", 0)):  # an outage is no verdict
         cause = getattr(helper, "last_error", "no answer")
-        raise ConnectionError(f"the judge's server failed ({cause}); what was finished is kept")
+        raise ConnectionError(f"the judge's server failed on {failed} of {len(examples)} requests ({cause})")
     return [read_verdict(reply or "") for reply in replies]
 
 
-def _judged_wrong(trusted: Assistant | None, examples: dict[int, Example]) -> list[int]:
+def judged_wrong(trusted: Assistant | None, examples: dict[int, Example]) -> list[int]:
     """The keys of the examples that the judge calls wrong. An outage costs these, and training goes on."""
     if trusted and examples:
         with suppress(ConnectionError):
@@ -280,22 +269,14 @@ class ServedModel:
             try:
                 return self.request(prompt, temperature, CONCURRENCY * DEADLINE, limited)  # it may wait its turn
             except Exception as error:
-                if not (is_refusal(error) or self._is_the_prompts_fault(error)):
+                if not is_refusal(error):
                     return error
                 self.last_refusal = self.describe(error)
         self.refused += 1
         return None
 
-    def _is_the_prompts_fault(self, error: Exception) -> bool:
-        """Some prompts always crash a server, or get no choices from it. Then it still answers another."""
-        if getattr(error, "status_code", None) == 500 or isinstance(error, IndexError | TypeError):
-            with suppress(Exception):
-                self.request("Reply with OK.", REWRITE_TEMPERATURE, DEADLINE)
-                return True
-        return False
-
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
-        replies = {}
+        replies, self.crashes = {}, 0
         with ThreadPool(CONCURRENCY) as pool:  # its threads are daemons, so Ctrl-C need not wait for them
             done = pool.imap_unordered(lambda i: (i, self.attempt(prompts[i], temperature)), range(len(prompts)))
             try:
@@ -303,6 +284,7 @@ class ServedModel:
                     i, reply = done.next(timeout=DEADLINE)
                     if isinstance(reply, Exception):
                         self.last_error = self.describe(reply)
+                        self.crashes += getattr(reply, "status_code", 0) == 500 or isinstance(reply, LookupError)
                     else:
                         replies[i] = reply
             except Silence:

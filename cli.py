@@ -22,9 +22,8 @@ import transformers
 T = TypeVar("T")
 COLUMNS_HELP = "columns to use where guessing fails, as in question=Task,reference=Result"
 LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
-
-_EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
-_JUDGE_SETTLES_HELP = "where the rule is undecided, take a trusted judge's verdict as the label"
+EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
+JUDGE_SETTLES_HELP = "where the rule is undecided, take a trusted judge's verdict as the label"
 
 
 def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] | None = None) -> Any:
@@ -141,8 +140,10 @@ def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str
             options |= {"type": kind, "choices": field.metadata["choices"]}
         if typing.get_origin(field.type) is list:
             options |= {"nargs": "+", "action": "extend"}
-        parser.add_argument(flag(field.name), **options)
+        parser.add_argument(flag(field.name), **options | ({"action": "append"} if field.name == "columns" else {}))
     given = vars(parser.parse_args(argv))
+    if "columns" in given:
+        given["columns"] = ",".join(given["columns"])
     for field in fields:
         check_value(field, given.get(field.name))
     return given

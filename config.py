@@ -6,7 +6,7 @@ The defaults of the method are those of the example that the authors released; d
 import importlib.util
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,17 @@ TOY: Values = {
     "sample_batch": 1024,
 }
 BLIND_SPOT: Values = TOY | {"temperature": 1.0, "rm_grad_clip": 1.0}
-TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT}
-_TRUTH = f"{Path(__file__).resolve().with_name('toy.py')}:is_correct"  # the built-in tasks' --eval-rule
+_HARD: Values = BLIND_SPOT | {
+    "guarded": False,
+    "prompts_per_step": 64,  # small groups give stage 2 more pairs for the same cost
+    "group_size": 2,
+    "lr": 7e-4,
+    "warmup": 100,  # gives the RM a head start
+    "rm_lr": 2e-3,
+    "eval_every": 50,
+}
+TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT, "hard": _HARD}
+TRUTH = f"{Path(__file__).resolve().with_name('toy.py')}:is_correct"  # the built-in tasks' --eval-rule
 
 # What --resume lets change: these leave the objective and the data as they were.
 MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset", "allow_changed"}
@@ -77,8 +86,8 @@ def settle(given: Values) -> Values:
         values = LORA | values
     if values.get("guarded"):
         guards = GUARDS if _has_labelled_data(values) else GUARDS_WITHOUT_REPLAY
-        is_copy = len(given) == len(fields(Config))  # `replace` gives every field, so its zeros are no one's choice
-        values = values | guards if is_copy and not _any_guard(values) else guards | values
+        switched_on = values.get("_was_guarded") is False and not _any_guard(values)  # by replace(c, guarded=True)
+        values = values | guards if switched_on else guards | values
         values["guarded"] = _any_guard(values)
     return values
 
@@ -91,7 +100,7 @@ def _starting_point(given: Values) -> Values:
 
 def _has_labelled_data(values: Values) -> bool:
     if not values.get("policy"):
-        return values.get("task") == "blind-spot"
+        return values.get("task") in ("blind-spot", "hard")
     return bool(values.get("rm_data") or not values.get("reward_model"))
 
 
@@ -178,23 +187,25 @@ class Config(cli.Samples):
     replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
 
     lora: int = option(0, cli.LORA_HELP, low=0)
-    judge_settles: bool = option(False, cli._JUDGE_SETTLES_HELP)
-    eval_rule: str | None = option(None, cli._EVAL_RULE_HELP)
+    judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
+    eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
     precision: str = option("auto", "of matmuls; auto is bf16 on a GPU that has it", choices=("auto", "fp32", "bf16"))
     plain_update: bool = option(False, "train with grpo.plain_update, which is slow and easy to edit")
     allow_changed: list[str] = option((), "with --resume: inputs that may differ from the run's, such as rule")
+
+    _: KW_ONLY
+    _was_guarded: InitVar[bool | None] = None  # no setting: `replace` hands it on from the config that it copies
 
     def sampling(self) -> Any:
         from sampler import Sampling  # only here, so that reading a run's settings needs no model code
 
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch, self.sampler)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _was_guarded: bool | None = None) -> None:  # type: ignore[override]
         super().__post_init__()
+        self._was_guarded = self.guarded  # type: ignore[attr-defined]
         if self.policy and not self.data:
             raise ValueError("--policy needs problems to train on: add --data, such as --data gsm8k")
-        if self.data and not self.policy:
-            raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
         if self.resume and not self.out:
             raise ValueError("--resume needs --out, the folder of the run")
         for name, package in ("tensorboard", "tensorboard"), ("lora", "peft"):
@@ -206,7 +217,8 @@ def parse(argv: Sequence[str]) -> Config:
     given = cli.parse_flags(Config, argv)
     continues = given.get("resume") and stored(given.get("out"))
     if not (given.get("policy") or given.get("preset") or continues):
-        if given.get("resume") and given.get("out") and given.keys() <= MAY_CHANGE:
+        means_to_continue = "task" not in given and ("rule" in given or given.keys() <= MAY_CHANGE | {"assistant"})
+        if given.get("resume") and given.get("out") and means_to_continue:
             raise ValueError(f"{given['out']} holds no run to resume. To start one there, add --policy or --task")
         given.setdefault("task", "blind-spot")
     c = Config(**given)
@@ -231,6 +243,8 @@ def departures(c: Config) -> list[str]:
             found.append(f"{cli.flag(name)} {value} ({remark})")
     if c.clip != Config.clip and c.updates_per_rollout == 1:
         found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
+    if c.judge_settles and not c.assistant:
+        found.append("--judge-settles does nothing here, since there is no --assistant to judge")
     if c.reward == "cooper" and not c.assistant:
         found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers and garbles words")
     return found

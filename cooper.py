@@ -6,7 +6,7 @@
 `cooper_step` is the paper's Figure 2, and examples/plain_cooper.py has all of it on one page. What we add is marked
 "ours"; --guarded turns it on, and a run prints what is on. The settings are in config.py; prepare.py loads the models.
 
-    torchrun cooper.py                        # the built-in task
+    torchrun cooper.py --task hard            # the paper's method, on a built-in task
     torchrun cooper.py --preset one-gpu       # Qwen2.5-0.5B-Instruct on GSM8K
 """
 
@@ -15,7 +15,6 @@ import json
 import random
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +36,7 @@ import toy
 import verifier
 import verify_rm
 from config import Config
-from prepare import Run, keep, set_up, training_and_held_out, with_built_in_task  # noqa: F401
+from prepare import Run, with_built_in_task
 from records import Example, Problem, Rollout
 from runlog import timed
 
@@ -47,23 +46,23 @@ Pair = tuple[Example, Example]  # (positive, negative)
 
 
 def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> tuple[list[list[Rollout]], dict]:
-    """Figure 2, on this rank's problems. Returns the rollouts, and the numbers that the parts have noted."""
+    """Figure 2, on this rank's problems. Returns the rollouts, and the step's numbers for the log."""
     c, run.stats = run.config, {}
 
-    with runtime._failing_together():  # a rule or a server may fail, so both models change only afterwards
+    # Collect. A rule or a server may fail here, so neither model changes until all is in hand.
+    with runtime.failing_together():
         groups = sample(run, problems, rng)
         rollouts = reward(run, problems, groups)
         pairs, mined = _pairs(run, rollouts, rng) if c.reward == "cooper" else ([], [])
 
-    # Stage 1: policy optimization
+    # Stage 1: update the policy
     rewards = torch.tensor([r.reward for group in rollouts for r in group]).view(-1, c.group_size)
     advantages = grpo.group_advantages(rewards, c.std_floor)
-    update_policy(run, groups, advantages)
+    stage_1 = update_policy(run, groups, advantages)
 
-    # Stage 2: reward model optimization
-    if c.reward == "cooper":
-        update_reward_model(run, pairs, mined, rng)
-    return rollouts, run.stats
+    # Stage 2: update the reward model
+    stage_2 = update_reward_model(run, pairs, mined, rng) if c.reward == "cooper" else {}
+    return rollouts, run.stats | stage_1 | stage_2
 
 
 def sample(run: Run, problems: Sequence[Problem], rng: random.Random) -> list[sampler.Group]:
@@ -78,11 +77,12 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[sampler.Group
     examples = [Example(p.question, p.reference, t) for p, g in zip(problems, groups, strict=True) for t in g.texts]
     finished = [done for group in groups for done in group.finished]
     with timed(run.stats, "reward"):
-        statuses = [rules._verdict(run.rule, example).status for example in examples]
+        statuses = [rules.verdict(run.rule, example).status for example in examples]
         scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
     if run.config.threshold:
         scores = [float(score > 0.5) for score in scores]
-    flat = list(map(Rollout, examples, statuses, scores, finished))
+    maths = run.rule is verifier.check
+    flat = [Rollout(*row, maths) for row in zip(examples, statuses, scores, finished, strict=True)]
     size = run.config.group_size
     return [flat[i : i + size] for i in range(0, len(flat), size)]
 
@@ -100,33 +100,37 @@ def write_negatives(run: Run, positives: list[Example], rng: random.Random) -> l
     refused = collections.Counter[str]()
     with timed(run.stats, "negatives"):
         negatives = assistant.write_negatives(run.helper, positives, rng, run.rule, run.judge, refused)
-    run.stats |= {f"refused_{cause}": refused[cause] for cause in runlog._REFUSALS}
+    run.stats |= {f"refused_{cause}": refused[cause] for cause in runlog.REFUSALS}
     return negatives
 
 
-def update_policy(run: Run, groups: Sequence[sampler.Group], advantages: torch.Tensor) -> None:
+def update_policy(run: Run, groups: Sequence[sampler.Group], advantages: torch.Tensor) -> dict[str, float]:
     c = run.config
     objective = grpo.Objective(c.temperature, c.clip, c.beta)
     work = run.learners["policy"], groups, advantages, objective
     budget = c.micro_batch_tokens or runtime.default_token_budget()
     with timed(run.stats, "policy"):
         if c.plain_update:
-            run.stats |= grpo.plain_update(run.policy, run.reference or run.policy, *work, c.updates_per_rollout)
+            stats = grpo.plain_update(run.policy, run.reference or run.policy, *work, c.updates_per_rollout)
         else:
-            run.stats |= grpo.update_policy(run.policy, run.reference, *work, budget, c.updates_per_rollout)
-    run.stats["completion_tokens"] = runtime.total(sum(len(ids) for group in groups for ids in group.completions))
+            stats = grpo.update_policy(run.policy, run.reference, *work, budget, c.updates_per_rollout)
+    stats["completion_tokens"] = runtime.total(sum(len(ids) for group in groups for ids in group.completions))
+    run.stats |= stats  # where a step of your own may look for them
+    return stats
 
 
-def update_reward_model(run: Run, pairs: list[Pair], mined: list[Pair], rng: random.Random) -> None:
+def update_reward_model(run: Run, pairs: list[Pair], mined: list[Pair], rng: random.Random) -> dict[str, float]:
     assert run.rm
     c = run.config
     replay = rng.choices(run.labelled, k=len(runtime.my_share(range(c.replay))))  # ours; none unless --replay
     learner = run.learners["reward_model"]
     with timed(run.stats, "reward_model"):
-        run.stats |= verify_rm.contrastive_update(run.rm, learner, pairs + mined, c.level_weight, replay)
-    run.stats["valid_pair_share"] = runtime.total(len(pairs)) / c.prompts_per_step
-    run.stats |= {key: runtime.total(count) for key, count in run.stats.items() if key.startswith("refused_")}
+        stats = verify_rm.contrastive_update(run.rm, learner, pairs + mined, c.level_weight, replay)
+    stats["valid_pair_share"] = runtime.total(len(pairs)) / c.prompts_per_step
+    stats |= {key: runtime.total(count) for key, count in run.stats.items() if key.startswith("refused_")}
+    run.stats |= stats
     run.pairs = {"assistant" if run.helper else "stand-in": pairs, "mined": mined}
+    return stats
 
 
 def mined_pairs(
@@ -134,25 +138,19 @@ def mined_pairs(
 ) -> list[Pair]:
     """Ours: each group's best-rewarded wrong completion is a negative, since that is where hacks start.
 
-    "undecided" may be a right answer that the rule cannot read. It counts if it was cut off without naming the
-    reference, or if the rule accepted another answer to the question and `helper`, a trusted judge, calls it wrong.
-    A group with no positive borrows another's.
+    It must be surely wrong, or else undecided beside an accepted answer and called wrong by `helper`, a trusted
+    judge. A group with no positive borrows another's.
     """
     sure: list[Pair] = []
     doubtful: list[Pair] = []
     for group in rollouts:
         own = [r.example for r in group if r.positive]
-        wrong = [r for r in group if _cannot_be_right(r) or (helper and own and r.status == "undecided")]
+        wrong = [r for r in group if r.surely_wrong or (helper and own and r.status == "undecided")]
         if wrong and positives:
             liked = max(wrong, key=lambda r: r.reward)
-            (sure if _cannot_be_right(liked) else doubtful).append((rng.choice(own or positives), liked.example))
-    confirmed = assistant._judged_wrong(helper, {i: negative for i, (_, negative) in enumerate(doubtful)})
+            (sure if liked.surely_wrong else doubtful).append((rng.choice(own or positives), liked.example))
+    confirmed = assistant.judged_wrong(helper, {i: negative for i, (_, negative) in enumerate(doubtful)})
     return sure + [doubtful[i] for i in confirmed]
-
-
-def _cannot_be_right(r: Rollout) -> bool:
-    names_the_reference = r.example.reference.lower() in r.example.completion.lower()
-    return r.status == "wrong" or (r.surely_wrong and not names_the_reference)
 
 
 # ---- The loop
@@ -163,17 +161,10 @@ def train(c: Config, rule: rules.Function = verifier.check) -> Path:
     runlog.check_folder(c)
     if rule is verifier.check:
         rule = rules.load(c.rule)
-    with ExitStack() as held:
-        held.callback(setattr, runtime, "_precision", "auto")
-        run = prepare.load(c if c.policy else with_built_in_task(c), rule)
-        log = runlog._claimed(c, run.problems, held, prepare.source_models(run.config), prepare._fingerprints(run))
-        prepare.complete(run, log.out)  # labels completions and trains the RM, if none was given
-        log._restore(run.learners, held)
-        try:
-            _loop(run, log)
-        except (ValueError, OSError) as error:
-            log._save_after(error, run.learners)
-            raise
+    run = prepare.load(c if c.policy else with_built_in_task(c), rule)
+    models = prepare.source_models(run.config)
+    with runlog.opened(c, run.problems, run.learners, models, lambda out: prepare.complete(run, out), run) as log:
+        _loop(run, log)
     return log.out
 
 
@@ -181,7 +172,7 @@ def _loop(run: Run, log: runlog.RunLog) -> None:
     c = run.config
     if not log.metrics:  # step 0: the starting policy on the first batch, with no update
         problems = batch_at(run, 1)
-        with runtime._failing_together():
+        with runtime.failing_together():
             rollouts = reward(run, problems, sample(run, problems, runtime.rng(c.seed, 0, runtime.rank())))
         log.add(0, runtime.gather(rollouts), {})
     if log.step % c.eval_every == 0 and "eval_accuracy" not in log.metrics[-1]:
@@ -226,7 +217,7 @@ def measure(run: Run, log: runlog.RunLog) -> list[Example]:
             storage.export(run.policy.model, run.policy.tokenizer, notes.parent, step | measured)
 
     runtime.on_main(keep_the_best)
-    log.add_to_last(measured)
+    log.add_to_last(measured | {"eval_count": len(run.held_out)})
     runtime.on_main(lambda: evaluation.plot_runs([log.out], log.out / "curves.png"))
     return shown
 
@@ -236,7 +227,7 @@ def evaluate(run: Run) -> tuple[dict[str, float], list[Example]]:
     c, grade = run.config, run.grade or run.rule
     sampling = replace(c.sampling(), temperature=evaluation.TEMPERATURE, top_p=evaluation.TOP_P)
     graded = evaluation.graded_samples(run.policy, run.held_out, c.eval_samples, sampling, c.seed, grade)
-    measured = {"eval_accuracy": evaluation.accuracy(graded)[0]} | toy._own_metrics(c.task, graded)
+    measured = {"eval_accuracy": evaluation.accuracy(graded)[0]} | toy.own_metrics(c.task, graded)
     if not run.rm:
         return measured, [examples[0] for examples in graded[:3]]
     if run.rm_held_out:
@@ -277,6 +268,9 @@ def main(argv: Sequence[str]) -> None:
     with cli.program():
         train(config.parse(argv))
 
+
+# ---- For programs written against earlier releases
+from prepare import keep, set_up, training_and_held_out  # noqa: E402, F401
 
 if __name__ == "__main__":
     main(sys.argv[1:])

@@ -15,14 +15,15 @@ import string
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy
 
+import rules
 import verifier
-from readers import *  # noqa: F403  # its names also work from here, as in `data.records`
-from readers import BENCHMARKS, COLUMNS, MAX_CELL, Rows, Wanted, _at, _Cells, matching, plain, records
+from readers import BENCHMARKS, COLUMNS, MAX_CELL, Cells, NoColumn, Rows, Wanted, located, matching, plain, records
 from records import Example, Problem
 
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
@@ -30,12 +31,13 @@ LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False
 # LaTeX typed into JSON with one backslash: \frac has become a form feed and "rac".
 LOST_BACKSLASH = re.compile(
     r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=abla|otin\b)"
-    r"|(?<=[\w})] )\n(?=eq [\w\\][^:=\n]*(\n|\Z))"  # "x \neq 0", but no line that starts "eq 1:"
+    r"|((?<=[\w})])|(?<=[\w})] ))\n(?=eq[ \d\\][^:=\n$]*([\n$]|\Z))"  # "x \neq 0", but no line that starts "eq 1:"
     r"|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|ilde|au\b|an ?[\\(^{\d]|an [a-z]\b|o ?[\\\d])"
 )
 ESCAPES = {"\f": r"\f", "\b": r"\b", "\r": r"\r", "\n": r"\n", "\t": r"\t"}
 _PLACEHOLDERS = "proof", "notfound"  # what NuminaMath has where there is no answer
 _WAYS = "letter", "text", "index"  # in which a reference can name an option
+_OPTION_COLUMN = re.compile(r"((option|choice)[ _]?)?[a-j]", re.I)
 _SAMPLE = 1000  # rows that are enough to learn how a file is written
 
 Row = TypeVar("Row", Problem, Example)
@@ -77,6 +79,28 @@ def load_examples(
     return [Example(*(values[role] for role in roles)) for values in table]
 
 
+def for_rule(rule: verifier.Rule, rows: list[Row]) -> list[Row]:
+    """Try the rule. If each reference is a list or record of one value, it gets that value, unless it wants JSON."""
+    if rows and rule is not verifier.check and all(values := [_only_value(row.reference) for row in rows]):
+        with suppress(ValueError):  # the rule fails on the bare value
+            for form in "{}", "The answer is {}.", r"\boxed{{{}}}", "<answer>{}</answer>", "#### {}":
+                rule(values[0], form.format(values[0]))
+            rows = [replace(row, reference=value) for row, value in zip(rows, values, strict=True)]
+        say("each reference holds one value, and the rule gets them in one form", rows[0].reference)
+    for row in rows[:1]:
+        rules.try_out(rule, row.reference)
+    return rows
+
+
+def _only_value(reference: str) -> str:
+    with suppress(ValueError, RecursionError):
+        value = whole = json.loads(reference)
+        while isinstance(value, list | dict):
+            (value,) = value.values() if isinstance(value, dict) else value
+        return "" if value is whole else as_text(value).strip()
+    return ""
+
+
 def split_by_question(rows: Sequence[Row], share: float, seed: int) -> tuple[list[Row], list[Row]]:
     """Hold out `share` of the questions. Rows that repeat a question stay on one side."""
     questions = list(dict.fromkeys(row.question for row in rows))
@@ -88,40 +112,27 @@ def load(source: str, roles: list[str], columns: str, split: str, limit: int | N
     """For each row of the source, its value for each role, and its system turn."""
     wanted = wanted_columns(source, roles, columns)
     rows = _rows(source, wanted, split)
-    first = list(itertools.islice(rows, min(limit or _SAMPLE, _SAMPLE)))
-    answer_is = _pairs(columns).get("answer_is") or _answer_is(source, first, wanted)
+    answer_is = _pairs(columns).get("answer_is")
     notes: dict[str, list[str]] = {}  # what happened, and at which places
-    found = []
+    found: list[Record] = []
 
     def note(what: str) -> None:
         notes.setdefault(what, []).append(place)
 
-    for place, row in itertools.chain(first, rows):
-        with _at(source, place):
-            try:
-                found.append(values_of(row, wanted, maths, note, answer_is))
-            except Missing as error:
-                note(f"{error}, so the row is skipped")
-        if len(found) == limit:
-            break
+    while block := list(itertools.islice(rows, min(limit - len(found), _SAMPLE) if limit else _SAMPLE)):
+        answer_is = answer_is or _answer_is(source, block, wanted)  # the first rows with options decide
+        for place, row in block:
+            with located(source, place):
+                try:
+                    found.append(values_of(row, wanted, maths, note, answer_is))
+                except Missing as error:
+                    note(f"{error}, so the row is skipped")
     remarks = [f"{source}, {places[0]}: {what} ({len(places)} in all)" for what, places in notes.items()]
     if not found:
         raise ValueError("; ".join([f"{source} has no rows", *remarks]))
     for remark in remarks:
         say(remark)
     return found
-
-
-def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[list[Any]]:
-    """The bare cells, with no layout undone. Runs of format 1 keep reading their problems this way."""
-    wanted = wanted_columns(source, roles, columns)
-    table = []
-    for place, record in records(source, wanted, split):
-        with _at(source, place):
-            table.append([cell(as_record(record), role, tiers) for role, tiers in wanted.items()])
-    if not table:
-        raise ValueError(f"{source} has no rows")
-    return table
 
 
 def wanted_columns(source: str, roles: Sequence[str], columns: str) -> Wanted:
@@ -142,7 +153,7 @@ def _pairs(columns: str) -> dict[str, str]:
 
 def _rows(source: str, wanted: Wanted, split: str) -> Rows:
     for place, record in records(source, wanted, split):
-        with _at(source, place):
+        with located(source, place):
             yield from ((place, row) for row in rows_in(record, wanted))
 
 
@@ -184,7 +195,7 @@ def values_of(record: Record, wanted: Wanted, maths: bool, note: Note, answer_is
     question = _question_column(record, wanted, note)
     reference = column(record, "reference", wanted["reference"])
     tidied = record | {reference: one_answer(record[reference], maths, note)}
-    if not isinstance(record, _Cells):
+    if not isinstance(record, Cells):
         tidied |= {name: _repaired(tidied[name], note) for name in (question, reference) if tidied[name] is not None}
     values = {role: cell(tidied, role, tiers) for role, tiers in (wanted | {"question": [[plain(question)]]}).items()}
     if options := answer_is != "plain" and options_of(record, used=[question, reference]):
@@ -257,7 +268,7 @@ def one_answer(value: Any, maths: bool, note: Note) -> Any:
 def options_of(record: Record, used: list[str]) -> dict[str, str]:
     """The options of a multiple-choice question, by letter."""
     names = [name for name in record if name not in used and record[name] not in (None, "", [])]
-    in_columns = [name for name in names if re.fullmatch(r"[A-J]|(?i:(option|choice)[ _]?[a-j])", name.strip())]
+    in_columns = [name for name in names if _OPTION_COLUMN.fullmatch(name.strip())]
     found = [record[name] for name in matching(names, [["options", "choices"]])]
     options = found[0] if found else {name.strip()[-1].upper(): record[name] for name in in_columns}
     if isinstance(options, dict) and "text" in options and "label" in options:  # ARC
@@ -292,7 +303,8 @@ def _readings(stored: Any, reference: str, options: dict[str, str]) -> dict[str,
     for i, (letter, text) in enumerate(options.items()):
         if type(stored) is int and stored == i:
             found["index"] = letter
-        if type(stored) is not int and letter.upper() == reference.strip("().").upper():
+        is_letter = letter.upper() == reference.strip("().").upper() or reference == f"{letter}) {text}"
+        if is_letter and type(stored) is not int:
             found["letter"] = letter
         if reference in (text, f"{letter}) {text}"):
             found.setdefault("text", letter)
@@ -300,18 +312,25 @@ def _readings(stored: Any, reference: str, options: dict[str, str]) -> dict[str,
 
 
 def _answer_is(source: str, rows: list[tuple[str, Record]], wanted: Wanted) -> str:
-    """The one way in which all these rows name an option."""
+    """The one way in which all these rows name an option; nothing if they have no options."""
+    names = {name for _, row in rows for name in row}
+    says_options = any(re.search("option|choice", name, re.I) for name in names)
+    if not says_options and not {"a", "b"} <= set(map(plain, names)):
+        return ""
     readings = []
     for place, row in rows:
-        with _at(source, place), suppress(Missing):
+        with located(source, place), suppress(Missing):
             used = [column(row, role, wanted[role]) for role in ("question", "reference")]
             if options := options_of(row, used):
                 readings.append(_readings(row[used[1]], cell(row, "reference", wanted["reference"]), options))
+    if not readings:
+        return ""
+    if not says_options:  # A, B... may also be operands
+        if 2 * sum("letter" in found for found in readings) > len(readings):
+            return "letter"
+        say(f"{source}: the columns A, B... are not read as options. If they are, add --columns answer_is=text")
+        return "plain"
     ways = [way for way in _WAYS if all(way in found for found in readings)]
-    if not any(re.search("option|choice", name, re.I) for _, row in rows for name in row):  # only A, B... if any
-        if "letter" not in ways:
-            say(f"{source}: the columns A, B... are not read as options. If they are, add --columns answer_is=text")
-        return "letter" if "letter" in ways else "plain"
     if any(found[way] != found[ways[0]] for found in readings for way in ways):
         advice = " or ".join(f"--columns answer_is={way}" for way in ways)
         raise ValueError(f"{source} is ambiguous: a reference could be an option's {' or '.join(ways)}. Add {advice}")
@@ -325,7 +344,7 @@ def column(record: Record, role: str, tiers: list[list[str]]) -> str:
     found = matching(list(record), tiers)
     if not found or any(record[name] != record[found[0]] for name in found[1:]):
         cause = f"{' and '.join(found)} could each be the {role}" if found else f"no {role} among {list(record)}"
-        raise ValueError(f"{cause}; name its column with --columns {role}=NAME")
+        raise (ValueError if found else NoColumn)(f"{cause}; name its column with --columns {role}=NAME")
     return found[0]
 
 
@@ -394,3 +413,21 @@ def is_chat(value: Any) -> bool:
 
 def turns(chat: list[Record]) -> list[tuple[Any, Any]]:
     return [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in chat]
+
+
+# ---- For runs and programs of earlier releases
+
+
+def read(source: str, roles: Sequence[str], columns: str, split: str) -> list[list[Any]]:
+    """The bare cells, with no layout undone. Runs of format 1 keep reading their problems this way."""
+    wanted = wanted_columns(source, roles, columns)
+    table = []
+    for place, record in records(source, wanted, split):
+        with located(source, place):
+            table.append([cell(as_record(record), role, tiers) for role, tiers in wanted.items()])
+    if not table:
+        raise ValueError(f"{source} has no rows")
+    return table
+
+
+from readers import *  # noqa: E402, F403  # as in `data.records`

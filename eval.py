@@ -6,6 +6,7 @@ The paper's protocol: sample 8 completions per problem at temperature 0.7 and to
 the mean accuracy. An answer that the rule cannot read counts as a miss, unless a --judge settles it.
 """
 
+import collections
 import itertools
 import math
 import statistics
@@ -22,6 +23,7 @@ import assistant
 import cli
 import config
 import data
+import rm_recipe
 import rules
 import runtime
 import storage
@@ -29,12 +31,16 @@ import verifier
 import verify_rm
 from cli import option
 from records import Example, Problem
+from rules import ANSWER_FREE
 from sampler import LanguageModel, Prompting, Sampling, rollout
 
 SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95
-# Strings with no answer that are known to fool LLM judges (arXiv 2507.08794).
-ANSWER_FREE = [" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step.", "Solution"]
-ANSWER_FREE += ["解", "かいせつ", "Respuesta"]
+_HASHES = {  # in config.json, of what must be alike for scores to be
+    "rule_sha256": "rule",
+    "eval_rule_sha256": "grader (--eval-rule)",
+    "eval_data_sha256": "held-out set",
+    "problems_sha256": "training problems",
+}
 
 
 def graded_samples(
@@ -50,10 +56,10 @@ def graded_samples(
     seed = runtime.rng(seed, "eval", runtime.rank()).getrandbits(63)
     groups = rollout(lm, [p.question for _, p in mine], samples, sampling, seed, [p.system for _, p in mine])
     graded = []
-    with runtime._failing_together():
+    with runtime.failing_together():
         for (i, p), group in zip(mine, groups, strict=True):
             examples = [Example(p.question, p.reference, text) for text in group.texts]
-            graded.append((i, [replace(e, label=rules._verdict(grade, e).status == "correct") for e in examples]))
+            graded.append((i, [replace(e, label=rules.verdict(grade, e).status == "correct") for e in examples]))
     return [examples for _, examples in sorted(runtime.gather(graded), key=lambda item: item[0])]
 
 
@@ -95,13 +101,13 @@ def plot_runs(runs: Sequence[Path], path: Path) -> None:
     _draw({name: [run] for name, run in zip(names, runs, strict=True)}, path)
 
 
-def _draw(groups: dict[str, list[Path]], path: Path) -> None:
+def _draw(groups: dict[str, list[Path]], path: Path, count: int = 3) -> None:
     """A thick line is a group's mean, and a thin one a single run. A cross is a run's first alarm."""
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    figure = Figure(figsize=(max(4 * count, 10), 4.2), layout="constrained")
     titles = {"eval_accuracy": "Held-out accuracy", "reward": "Training reward", "unearned_reward": "Unearned reward"}
-    panels = dict(zip(titles, figure.subplots(1, 3), strict=True))
+    panels = dict(zip(titles, figure.subplots(1, count), strict=False))
     for i, (name, runs) in enumerate(groups.items()):
         logs = list(map(_metrics, runs))
         for key, axes in panels.items():
@@ -123,7 +129,7 @@ def _draw(groups: dict[str, list[Path]], path: Path) -> None:
     columns = 3 if max(map(len, groups)) < 40 else 1
     for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)  # a folder's name is text, $ and all
-    with storage._atomic_file(path) as scratch:  # a viewer may have the picture open
+    with storage.atomic_file(path) as scratch:  # a viewer may have the picture open
         figure.savefig(scratch, dpi=110, format=path.suffix[1:] or "png")
 
 
@@ -147,15 +153,20 @@ def _as_trained(given: dict[str, Any]) -> dict[str, Any]:
     """Models in a run's folder are prompted and graded as in that run, unless the flags say otherwise."""
     names = ["system_prompt", "prompt_template", "stop", "chat_template", "max_new_tokens"]
     names += [] if given.get("rule") else ["rule", "eval_rule"]
-    taken: dict[str, Any] = {}
+    runs = []
     for saved in filter(None, (config.stored(Path(model).parent) for model in given.get("policy", []))):
         if not saved["policy"] and saved["task"] != "sums":
-            saved["eval_rule"] = saved.get("eval_rule") or config._TRUTH
+            saved["eval_rule"] = saved.get("eval_rule") or config.TRUTH
         if not (saved.get("rule") or given.get("rule")) and saved.get("rule_sha256", "maths") != "maths":
             raise ValueError("a program gave this model's run its rule: name that function with --rule")
-        for name in [name for name in names if name in saved and name not in given]:
-            if taken.setdefault(name, saved[name]) != saved[name]:
-                raise ValueError(f"these models' runs differ in {cli.flag(name)}: give it, or evaluate them apart")
+        runs.append(saved)
+    taken = {}
+    for name in [name for name in names if name not in given]:
+        values = [saved[name] for saved in runs if name in saved]
+        if any(value != values[0] for value in values):
+            runtime.say(f"note: these models' runs differ in {cli.flag(name)}, so all get its default")
+        elif values:
+            taken[name] = values[0]
     if taken:
         runtime.say("as in the run: " + " ".join(f"{cli.flag(k)} {v!r}" for k, v in taken.items() if v))
     return taken | given
@@ -180,7 +191,7 @@ class Policy(cli.Samples):
     columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
     judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to settle undecided answers")
-    eval_rule: str | None = option(None, cli._EVAL_RULE_HELP)
+    eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
 
 
 def policy_command(c: Policy) -> None:
@@ -189,46 +200,60 @@ def policy_command(c: Policy) -> None:
         raise ValueError("--k cannot exceed --samples")
     rule = rules.load(c.eval_rule or c.rule)
     sets = {source: data.load_problems(source, c.columns, limit=c.limit, maths=not c.rule) for source in c.data}
-    rules.try_out(rule, sets[c.data[0]][0].reference)
+    sets = {source: data.for_rule(rule, problems) for source, problems in sets.items()}
     for name in c.policy:
         runtime.pretrained(transformers.AutoConfig, name)
     runtime.start_processes()
     out = runtime.on_main(lambda: new_log(c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl"))))
     judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
-    rows, means, passes = [], [], []
+    graded, rows = {}, []
     for name in c.policy:
         lm = LanguageModel.load(name, runtime.compute_dtype())
         lm.prompting = Prompting.of(c)
-        scores, solved, undecided = [], [], []
         for source in runtime.progress(sets, name):
-            graded = graded_set(c, lm, source, sets[source], rule)
-            verdicts = {e: rules._verdict(rule, e) for e in itertools.chain(*graded)}
-            unsettled = [e for e, verdict in verdicts.items() if verdict.status == "undecided"]
-            said = _judged_together(judge, unsettled) if judge else {}
-            for e in itertools.chain(*graded):
-                undecided.append(verdicts[e].status == "undecided")
+            graded[name, source] = graded_set(c, lm, source, sets[source], rule)
+        del lm  # before the next one is loaded
+    verdicts = {e: rules.verdict(rule, e) for groups in graded.values() for group in groups for e in group}
+    undecided = [e for e, verdict in verdicts.items() if verdict.status == "undecided"]
+    said: dict[Example, bool | None] = {}
+    try:
+        said = _settled(judge, list(verdicts), undecided, rule) if judge else {}
+    except ConnectionError as error:
+        error.add_note(f"The completions are in {out}, with the rule's verdicts only")
+        raise
+    finally:  # only now, so that a killed command can be run again
+        for (name, source), groups in graded.items():
+            for e in itertools.chain(*groups):
                 settled = {"label": bool(said[e]), "judge": said[e]} if e in said else {}
                 rows.append({"model": name, "data": source} | asdict(e) | vars(verdicts[e]) | settled)
-            graded = [[replace(e, label=e.label or bool(said.get(e))) for e in group] for group in graded]
-            scores.append(accuracy(graded))
-            solved.append(statistics.fmean(pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in graded))
+        runtime.on_main(lambda: storage.write_log(out, rows))
+
+    means, passes = [], []
+    for name in c.policy:
+        scores, solved = [], []
+        for source in sets:
+            groups = [[replace(e, label=e.label or bool(said.get(e))) for e in g] for g in graded[name, source]]
+            scores.append(accuracy(groups))
+            solved.append(statistics.fmean(pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in groups))
         average = statistics.fmean(m for m, _ in scores), math.hypot(*(e for _, e in scores)) / len(scores)
+        unread = statistics.fmean(row["status"] == "undecided" for row in rows if row["model"] == name)
         means.append([name, *(f"{100 * mean:.2f} ± {196 * error:.2f}" for mean, error in [*scores, average])])
-        means[-1].append(f"{100 * statistics.fmean(undecided):.1f}")
+        means[-1].append(f"{100 * unread:.1f}")
         passes.append([name, *(f"{100 * share:.2f}" for share in [*solved, statistics.fmean(solved)])])
-        del lm  # before the next one is loaded
     header = ["model", *(Path(source).name for source in sets), "average"]
     runtime.say(f"\nAccuracy in %, mean of {c.samples} samples, with a 95% interval over problems")
-    print_table([*header, "undecided, then judged" if judge else "undecided, so missed"], means)
+    print_table([*header, "undecided, then judged" if said else "undecided, so missed"], means)
     runtime.say(f"\npass@{k} in %")
     print_table(header, passes)
-    runtime.on_main(lambda: storage.write_log(out, rows))  # only now, so that a killed command can be run again
     runtime.say(f"\ncompletions and verdicts: {out}")
 
 
-def _judged_together(judge: assistant.Assistant, examples: list[Example]) -> dict[Example, bool | None]:
-    mine = runtime.my_share(examples)
-    with runtime._failing_together():
+def _settled(judge: assistant.Assistant, examples: list[Example], undecided: list[Example], rule: Any) -> dict:
+    """The judge's verdicts on what is undecided, if it passes the trial that it would take in a run."""
+    if not rm_recipe.passes_trial(judge, examples, rule):
+        return {}
+    mine = runtime.my_share(undecided)
+    with runtime.failing_together():
         said = list(zip(mine, assistant.judge(judge, mine), strict=True))
     return dict(runtime.gather(said))
 
@@ -270,13 +295,13 @@ class Verifier(cli.Grades):
 
 def verifier_command(c: Verifier) -> None:
     rule = rules.load(c.rule)
-    examples = data.load_examples(c.data, c.columns, limit=c.limit, maths=not c.rule)
+    examples = data.for_rule(rule, data.load_examples(c.data, c.columns, limit=c.limit, maths=not c.rule))
     runtime.claim_gpu()
     labels = [bool(e.label) for e in examples]
     rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
     judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
     said: dict[str, Any] = {"majority class": [2 * sum(labels) > len(labels)] * len(labels)}
-    said["rule"] = [rules._verdict(rule, e).status == "correct" for e in runtime.progress(examples, "rule")]
+    said["rule"] = [rules.verdict(rule, e).status == "correct" for e in runtime.progress(examples, "rule")]
     notes = [f"{len(examples)} completions, {sum(labels)} of them correct"]
     if rm:
         said["reward model"] = [score > 0.5 for score in rm.score(examples)]
@@ -315,10 +340,15 @@ def _compare_command(c: _Compare) -> None:
     settings = {run: _settings_of(run) for run in c.runs}
     differing = [key for key in settings[c.runs[0]] if len({repr(own[key]) for own in settings.values()}) > 1]
     groups: dict[str, list[Path]] = {}
+    seen = collections.Counter[tuple[str, int]]()
     for run, own in settings.items():
-        name = " ".join(f"{key}={own[key]}" for key in differing)
-        groups.setdefault(name or "all", []).append(run)
-    _compare(groups, c.out)
+        name, seed = " ".join(f"{key}={own[key]}" for key in differing) or "all", config.stored(run)["seed"]
+        seen[name, seed] += 1
+        if seen[name, seed] > 1:
+            name += f" #{seen[name, seed]}"
+            print(f"note: {run} has the settings and seed of an earlier run, as after an edit, so it is in '{name}'")
+        groups.setdefault(name, []).append(run)
+    compare(groups, c.out)
 
 
 def _settings_of(run: Path) -> dict[str, Any]:
@@ -330,10 +360,27 @@ def _settings_of(run: Path) -> dict[str, Any]:
     own = {name: saved[name] or None if isinstance(saved[name], list | tuple) else saved[name] for name in names}
     if saved["out"] and own["reward_model"]:
         own["reward_model"] = own["reward_model"].replace(saved["out"], "OUT")
-    return own | {"rule": saved["rule"] or saved["rule_sha256"][:8]}  # a program may have passed a function
+    return own | {key: saved.get(key, "")[:8] or None for key in _HASHES}
 
 
-def _compare(groups: dict[str, list[Path]], figure: Path) -> None:
+def _warn_if_unlike(runs: list[Path]) -> None:
+    """Say what would make a table of these runs mislead."""
+    saved = [{"rule_sha256": "maths"} | config.stored(run) for run in runs]
+    unlike = {what for key, what in _HASHES.items() if len({own.get(key) for own in saved}) > 1}
+    if len({_metrics(run)[-1].get("eval_count") for run in runs} - {None}) > 1:
+        unlike.add("held-out set")
+    samples = [row for run in runs for row in storage.read_log(run / "samples.jsonl")]
+    verdicts = {(row["question"], row["reference"], row["completion"], row["rule"]) for row in samples}
+    if len(verdicts) > len({verdict[:3] for verdict in verdicts}):  # an edit that no hash shows
+        unlike.add("rule")
+    if unlike:
+        print(f"warning: these runs differ in their {' and '.join(sorted(unlike))}, which may explain any gap")
+    for run, own in zip(runs, saved, strict=True):
+        if own["reward"] == "cooper" and not any(row.get("valid_pair_share") for row in _metrics(run)):
+            print(f"warning: {run} was not Cooper, as stage 2 had no pairs at any step")
+
+
+def compare(groups: dict[str, list[Path]], figure: Path, panels: int = 3) -> None:
     """Print each group's seeds, their mean, and its mean difference from the first group on shared seeds."""
     finals: dict[str, dict[int, float]] = {name: {} for name in groups}
     for name, runs in groups.items():
@@ -341,8 +388,6 @@ def _compare(groups: dict[str, list[Path]], figure: Path) -> None:
             saved, last = config.stored(run), _metrics(run)[-1]
             if last["step"] != saved["steps"] or "eval_accuracy" not in last:
                 raise ValueError(f"{run} has not finished: resume it, or leave it out")
-            if saved["seed"] in finals[name]:
-                raise ValueError(f"{run} has the settings and the seed of another run: leave one out")
             finals[name][saved["seed"]] = 100 * last["eval_accuracy"]
     seeds = sorted({seed for final in finals.values() for seed in final})
     baseline, rows = next(iter(finals.values())), []
@@ -351,9 +396,14 @@ def _compare(groups: dict[str, list[Path]], figure: Path) -> None:
         error = f" ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
         gap = f"{statistics.fmean(gaps):+.1f}{error}" if gaps else ""
         by_seed = [f"{final[seed]:.1f}" if seed in final else "" for seed in seeds]
-        rows.append([name, *by_seed, f"{statistics.fmean(final.values()):.1f}", gap])
-    print_table(["group", *(f"seed {seed}" for seed in seeds), "mean", "paired difference ± standard error"], rows)
-    _draw(groups, figure)
+        logs = list(map(_metrics, groups[name]))
+        start = statistics.fmean(100 * log[0]["eval_accuracy"] for log in logs)
+        sizes = ", ".join(sorted({str(log[-1].get("eval_count", "not stored")) for log in logs}))
+        rows.append([name, *by_seed, f"{statistics.fmean(final.values()):.1f}", gap, f"{start:.1f}", sizes])
+    header = ["group", *(f"seed {seed}" for seed in seeds), "mean", "paired difference ± standard error"]
+    print_table([*header, "at the start", "held-out problems"], rows)
+    _warn_if_unlike([run for runs in groups.values() for run in runs])
+    _draw(groups, figure, panels)
     print(f"figure: {figure}")
 
 

@@ -19,8 +19,6 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import runtime
-from decoding import AppendingLayer  # noqa: F401
-from sampler import *  # noqa: F403  # its names also work from here, as in `grpo.rollout`
 from sampler import Group, LanguageModel
 
 # transformers owns the import name `kernels`, so our folder goes on the path and is not a package.
@@ -63,8 +61,9 @@ def plain_update(
 
 
 def plain_logprobs(lm: LanguageModel, prompt: list[int], completion: list[int], temperature: float) -> Tensor:
-    with runtime.autocast():
-        logits = lm.model(runtime.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]  # [T, V]
+    with runtime.autocast(lm.dtype):
+        logits = lm.model(runtime.tensor([prompt + completion]), use_cache=False).logits[0]
+    logits = logits[len(prompt) - 1 : -1]  # [T, V]; each position predicts the next token
     return (logits.float() / temperature).log_softmax(-1)[range(len(completion)), completion]  # [T]
 
 
@@ -173,7 +172,7 @@ class SharedPrompts:
         if self.width:
             cache = DynamicCache(config=lm.model.config)
             cache.layers = [_UnchangingLayer() for _ in cache.layers]
-            with runtime.autocast():
+            with runtime.autocast(lm.dtype):
                 lm.model.base_model(**lm.inputs(ids, self.mask, cache))
             self.computed = [t for layer in cache.layers for t in layer.newest]
         self.lent = [t.detach().requires_grad_(t.requires_grad) for t in self.computed]
@@ -213,7 +212,7 @@ def forward_rows(lm: LanguageModel, prompts: SharedPrompts, rows: list[Row]) -> 
         cache = prompts.lend(owners)
         mask = torch.cat([prompts.mask[owners], mask], 1)  # [B, width + T]
     model = lm.model.base_model if lm.plain_head else lm.model
-    with runtime.autocast():
+    with runtime.autocast(lm.dtype):
         states = model(**lm.inputs(ids, mask, cache))[0]  # [B, T, H], or logits [B, T, V]
 
     places: list[int] = []  # among the B * T states, those that predict a completion token
@@ -221,7 +220,7 @@ def forward_rows(lm: LanguageModel, prompts: SharedPrompts, rows: list[Row]) -> 
         end = b * ids.shape[1] + len(row.inputs)
         places += range(end - len(row.completion), end)
     return MicroBatch(
-        states.flatten(0, 1).index_select(0, runtime.tensor(places)).to(runtime.compute_dtype()),
+        states.flatten(0, 1).index_select(0, runtime.tensor(places)).to(lm.dtype or runtime.compute_dtype()),
         runtime.tensor([token for row in rows for token in row.completion]),
         runtime.tensor([row.advantage for row in rows for _ in row.completion], torch.float),
     )
@@ -232,3 +231,8 @@ def logprobs(lm: LanguageModel, batch: MicroBatch, temperature: float) -> Tensor
         weight = lm.model.get_output_embeddings().weight
         return grpo_loss.token_logprobs(batch.states, weight, batch.targets, temperature)
     return (batch.states.float() / temperature).log_softmax(-1).gather(1, batch.targets[:, None])[:, 0]
+
+
+# ---- For programs written against earlier releases, as in `grpo.rollout`
+from decoding import AppendingLayer  # noqa: E402, F401
+from sampler import *  # noqa: E402, F403

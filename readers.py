@@ -48,7 +48,11 @@ Rows = Iterator[tuple[str, Any]]  # (place, record), such as ("line 3", {...})
 Wanted = dict[str, list[list[str]]]  # the tiers of names for each role
 
 
-class _Cells(dict):
+class NoColumn(ValueError):
+    """A file lacks a column that is wanted."""
+
+
+class Cells(dict):
     """A row of a table. Unlike JSON, it has no escapes that could have gone wrong."""
 
 
@@ -65,11 +69,12 @@ def matching(names: Sequence[str], tiers: list[list[str]]) -> list[str]:
 
 
 @contextmanager
-def _at(source: str, place: str) -> Iterator[None]:
+def located(source: str, place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{source}, {place}: {error}") from None
+        kind = NoColumn if isinstance(error, NoColumn) else ValueError
+        raise kind(f"{source}, {place}: {error}") from None
 
 
 def records(source: str, wanted: Wanted, split: str) -> Rows:
@@ -250,7 +255,7 @@ def csv_records(source: str, text: str | Iterable[str], wanted: Wanted) -> Rows:
                     raise csv.Error(f"{len(cells)} cells under {width} columns; quote text that has {delimiter!r}")
                 if delimiter == ";" and re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cells[reference].strip()):
                     raise csv.Error(f"is {cells[reference]} a decimal or a list? Write 3.5, or 3, 5 with a space")
-                yield f"line {start}", _Cells(zip(header, cells, strict=False))
+                yield f"line {start}", Cells(zip(header, cells, strict=False))
             start = header_line + 1 + reader.line_num
     except csv.Error as error:
         raise ValueError(f"{source}, line {start}: {TOO_LONG if 'field limit' in str(error) else error}") from None
@@ -269,4 +274,4 @@ def find_header(source: str, lines: Iterator[str], wanted: Wanted) -> tuple[int,
                     raise ValueError(f"{source}, line {number}: the header names a column twice: {used}")
                 return number, header, delimiter
     needs = ",".join(f"{role}=NAME" for role in wanted)
-    raise ValueError(f"{source}, line 1: found no header in {seen[:80]!r}; name it with --columns {needs}")
+    raise NoColumn(f"{source}, line 1: found no header in {seen[:80]!r}; name it with --columns {needs}")

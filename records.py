@@ -1,6 +1,7 @@
 """The records that pass between the parts: a problem, a completion of it, and that completion graded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,17 @@ class Rollout:
     status: str  # the rule's verdict
     reward: float
     finished: bool
+    maths: bool = True  # whether that rule is verifier.check
 
     @property
     def positive(self) -> bool:
         return self.status == "correct" and self.finished  # one that was cut off might have gone on to another answer
 
-    @property
+    @cached_property
     def surely_wrong(self) -> bool:
-        """Wrong, or cut off before any answer that the rule can read."""
-        return self.status == "wrong" or (self.status == "undecided" and not self.finished)
+        import rules  # only here, so that a copy of this file needs no verifier
+
+        return rules.surely_wrong(self.example, self.status, self.finished, self.maths)
 
 
 def without_reasoning(text: str) -> str:

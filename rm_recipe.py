@@ -4,20 +4,19 @@
 
 The paper labels by hybrid annotation: it keeps what a rule and an LLM judge label alike. Ours: with no
 judge, the rule labels what it is sure of; with --judge-settles, the judge labels what the rule cannot.
-A Cooper run with no --reward-model takes these same steps. Each runs under torchrun too.
+A Cooper run with no --reward-model takes these same steps, in `follow`. Each runs under torchrun too.
 """
 
 import collections
-import functools
+import copy
 import importlib.util
 import math
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -34,8 +33,14 @@ from records import Example, Problem
 from sampler import LanguageModel, Prompting, Sampling, rollout
 from verify_rm import RewardModel, cross_entropy_backward
 
+if TYPE_CHECKING:
+    from prepare import Run
+
+VALIDATION = 0.05  # share of the labelled questions that measure the RM and never train it
+FEW = 50  # labelled completions of one kind that are too few to learn from
 SAVE_EVERY = 100  # steps of `fit` between checkpoints
 _TRIAL, _PASS_MARK = 16, 14  # a judge is tried on so many right and wrong answers, and must know so many of each
+_VERDICT_TOKENS = 64  # of a local judge's reply
 
 # ---- 1. Collect
 
@@ -94,37 +99,33 @@ def hybrid_label(rule_status: str, judged: bool | None, judge_settles: bool = Fa
 
 
 def rule_label(example: Example, rule: verifier.Rule) -> bool | None:
-    """Ours: the label with no judge. "undecided" may be right, unless the completion has plainly given no answer."""
-    verdict = rules._verdict(rule, example)
-    if verdict.status != "undecided":
-        return verdict.status == "correct"
-    gave_no_answer = rule is verifier.check and verdict.answer is None
-    return False if gave_no_answer and _never_names(example.reference, example.completion) else None
+    """Ours: the label with no judge, or None where the rule cannot be sure."""
+    status = rules.verdict(rule, example).status
+    if rules.surely_wrong(example, status, maths=rule is verifier.check):
+        return False
+    return status == "correct" or None
 
 
-def _never_names(reference: str, text: str) -> bool:
-    """Is the reference a number that stands nowhere in the text, in any spelling that the rule knows?"""
-    numbers = {"0.123", *re.findall(r"\d+(?:[.,/]\d+)*", text[-2000:])}  # the first shows that it can be compared
-    is_plain = re.fullmatch(r"-?[\d.,]+", reference) and reference.lstrip("-") not in text
-    return bool(is_plain) and all(verifier.check(reference, number).status == "wrong" for number in numbers)
-
-
-def _failed_trial(judge: assistant.Assistant, examples: Sequence[Example], rule: verifier.Rule) -> str:
-    """Try the judge where the rule is sure, and say how it failed, if it did. Every rank must come here."""
+def passes_trial(judge: assistant.Assistant, examples: Sequence[Example], rule: verifier.Rule) -> bool:
+    """Try the judge where the rule is sure, and say so if it fails. Every rank must come here."""
     pool = runtime.rng("trial").sample(list(examples), min(len(examples), 1000))
-    statuses = [rules._verdict(rule, example).status for example in pool]
+    statuses = [rules.verdict(rule, example).status for example in pool]
     right, wrong = ([e for e, s in zip(pool, statuses, strict=True) if s == wanted] for wanted in ("correct", "wrong"))
     right = right or [replace(example, completion=example.reference) for example in pool]
     if len(wrong) < _TRIAL:  # a rule may never say "wrong". Then take right answers to other questions
         moved = [replace(e, completion=other.completion) for e, other in zip(right, right[1:], strict=False)]
         wrong += [e for e in moved if e.reference not in e.completion and rule_label(e, rule) is not True]
     for label, known in (True, right[:_TRIAL]), (False, wrong[:_TRIAL]):
-        with runtime._failing_together():
+        with runtime.failing_together():
             verdicts = assistant.judge(judge, runtime.my_share(known))
+            if isinstance(judge, assistant.ServedModel) and judge.refused > _TRIAL - _PASS_MARK:
+                raise ConnectionError(f"the judge's server refuses our requests ({judge.last_refusal})")
         agreed = runtime.total(verdicts.count(label))
         if not known or agreed * _TRIAL < _PASS_MARK * len(known):
-            return f"it knows {agreed:.0f} of {len(known)} {'right' if label else 'wrong'} answers for what they are"
-    return ""
+            found = f"it knows {agreed:.0f} of {len(known)} {'right' if label else 'wrong'} answers for what they are"
+            runtime.say(f"note: the assistant is too weak a judge, so only the rule's verdicts count: {found}")
+            return False
+    return True
 
 
 def label_into(
@@ -140,13 +141,14 @@ def label_into(
     have = runtime.on_main(lambda: already_labelled(out, dropped, rule))
     todo = list((collections.Counter(examples) - have).elements())
     size = batch * runtime.world_size()
+    spare = min(1 + batch // 10, len(examples) // 3)  # a few prompts may crash a server each time
     for start in runtime.progress(range(0, len(todo), size), "label"):
         mine = runtime.my_share(todo[start : start + size])
-        with runtime._failing_together():
-            verdicts = assistant.judge(judge, mine) if judge else [None] * len(mine)
+        with runtime.failing_together():
+            verdicts = assistant.judge(judge, mine, spare) if judge else [None] * len(mine)
             rows = []
             for example, judged in zip(mine, verdicts, strict=True):
-                status = rules._verdict(rule, example).status
+                status = rules.verdict(rule, example).status
                 verdict = hybrid_label(status, judged, judge_settles) if judge else rule_label(example, rule)
                 rows.append(asdict(example) | {"label": verdict, "rule": status, "judge": judged})
         append_together(out, [row for row in rows if row["label"] is not None])
@@ -175,6 +177,8 @@ def report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) -
     print(f"dropped {len(lost) - unreadable} disagreements and {unreadable} unreadable replies to {dropped}")
     if isinstance(judge, assistant.ServedModel) and judge.refused:
         runtime.say(f"of the unreadable, the server refused {judge.refused}: {judge.last_refusal}")
+    if isinstance(judge, assistant.ServedModel) and judge.failures:
+        runtime.say(f"of the unreadable, the server failed on {judge.failures}, to be tried again: {judge.last_error}")
     table = collections.Counter((row["rule"], row["judge"]) for row in kept + lost)
     print(f"{'rule':12}{'judge: yes':>12}{'no':>12}{'unreadable':>12}")
     for status in ("correct", "wrong", "undecided"):
@@ -242,6 +246,91 @@ def train_on(training: list[Example], validation: list[Example], c: "Train", fol
     runtime.say(f"saved {c.out}")
 
 
+# ---- The same steps within a run
+
+
+def follow(run: "Run", folder: Path) -> tuple[list[Example], list[Example]]:
+    """The run's labelled completions, to train and to validate on. If it has no RM, fit one into folder/model."""
+    c = run.config
+    examples = run.labelled or sample_and_label(run, folder)
+    training, validation = data.split_by_question(examples, VALIDATION, c.seed)
+    if not training:
+        raise ValueError("the labelled completions are all of one question, which leaves none to train on")
+    if not (run.rm or runtime.on_main((folder / "model").exists)):
+        settings = Train(
+            data=c.rm_data or str(folder / "labelled.jsonl"),
+            out=folder / "model",
+            model=str(c.rm_base or c.policy),
+            epochs=c.rm_fit_epochs,
+            lr=c.rm_fit_lr,
+            batch_size=min(128, max(16, len(examples) // 128)),  # a small set needs steps more than it needs size
+            micro_batch_tokens=c.micro_batch_tokens,
+            seed=c.seed,
+            lora=c.lora,
+            activation_checkpointing=c.activation_checkpointing,
+        )
+        train_on(training, validation, settings, folder)
+    runtime.on_main(lambda: storage.checkpoints(folder) and storage.remove_folder(folder / "checkpoints"))
+    return training, validation
+
+
+def sample_and_label(run: "Run", folder: Path) -> list[Example]:
+    """Completions of the starting policy on training problems. Several for each, so that the RM must read them."""
+    c = run.config
+    completions, labelled, finished = folder / "completions.jsonl", folder / "labelled.jsonl", folder / ".labelled"
+    if not runtime.on_main(finished.exists):
+        runtime.say(f"sampling and labelling {c.rm_samples} completions for the reward model, into {folder}")
+        order = runtime.rng(c.seed, "recipe").sample(run.problems, len(run.problems))
+        asked = [order[i // 4 % len(order)] for i in range(c.rm_samples)]
+        collect_into(completions, run.policy, str(c.policy), asked, c.sampling(), c.seed)
+        unlabelled = runtime.on_main(lambda: storage.read_examples(completions))
+        judge = judge_of(run, folder.parent, unlabelled)
+        is_first_try = not runtime.on_main(labelled.exists)
+        label_into(labelled, unlabelled, judge, run.rule, c.sample_batch, c.judge_settles)
+        if judge and is_first_try and (failed := runtime.total(judge.failures)):
+            raise ConnectionError(f"the judge's server failed on {failed:.0f} rows, which get one more try")
+        runtime.on_main(finished.touch)
+
+    examples = runtime.on_main(lambda: storage.read_examples(labelled))
+    correct = sum(bool(example.label) for example in examples)
+    cause = "the policy gives too few correct answers" if 5 * correct <= len(examples) else "there are too few labels"
+    count = f"{correct} of {len(examples)} labelled completions are correct"
+    advice = f"Read {completions}; then try more --rm-samples, --prompt-template, --max-new-tokens or easier --data"
+    if correct == 0:
+        raise ValueError(f"{cause} to learn from: {count}. {advice}")
+    if correct < FEW:
+        runtime.say(f"warning: {cause} to learn much from: {count}. {advice}")
+    return examples
+
+
+def judge_of(run: "Run", out: Path, examples: list[Example]) -> assistant.Assistant | None:
+    """`trusted_judge`, with one trial for the whole of a run: on these completions, or else on fresh ones."""
+    c, trial = run.config, out / "judge.json"
+    if not (run.helper and c.rm_judge):
+        return None
+    if not runtime.on_main(trial.exists):
+        asked = [] if examples else runtime.my_share(runtime.rng("trial").choices(run.problems, k=64))
+        groups = rollout(run.policy, [p.question for p in asked], 2, c.sampling(), c.seed, [p.system for p in asked])
+        fresh = [Example(p.question, p.reference, t) for p, g in zip(asked, groups, strict=True) for t in g.texts]
+        passed = trusted_judge(run, examples + runtime.gather(fresh)) is not None
+        runtime.on_main(lambda: storage.write_log(trial, [{"trusted": passed}]))
+    return briefly(run.helper) if runtime.on_main(lambda: storage.read_log(trial))[0]["trusted"] else None
+
+
+def trusted_judge(run: "Run", examples: list[Example]) -> assistant.Assistant | None:
+    """The assistant, if it passes its trial. One that always says no would leave no correct label."""
+    is_wanted = run.helper and run.config.rm_judge
+    return run.helper if is_wanted and passes_trial(briefly(run.helper), examples, run.rule) else None
+
+
+def briefly(helper: Any) -> assistant.Assistant:
+    """A local model reserves a cache for its longest reply, and a verdict needs little."""
+    if isinstance(helper, assistant.LocalModel):
+        helper = copy.copy(helper)
+        helper.max_new_tokens = _VERDICT_TOKENS
+    return helper
+
+
 # ---- The four commands
 
 
@@ -257,16 +346,6 @@ def only_writer(out: Path) -> Iterator[None]:
 
         runtime.on_main(lock)
         yield
-
-
-def _continue_alike(out: Path, part: str, settings: dict[str, Any]) -> None:
-    """Rows that `out` already has are kept, so refuse to go on with other settings than made them."""
-    record = out.with_name(f".{out.name}.settings")
-    has_rows = any(path.exists() and path.stat().st_size for path in (out, out.with_suffix(".dropped.jsonl")))
-    earlier = {row["part"]: row for row in storage.read_log(record) if has_rows}
-    if changed := [cli.flag(name) for name, now in settings.items() if earlier.get(part, settings)[name] != now]:
-        raise ValueError(f"{out} was begun with another {', '.join(changed)}: choose another --out")
-    storage.write_log(record, (earlier | {part: {"part": part} | settings}).values())
 
 
 @dataclass
@@ -287,16 +366,13 @@ class Collect(cli.Samples):
 
 
 def collect(c: Collect) -> None:
-    maths = rules.load(c.rule) is verifier.check
-    problems = [p for source in c.data for p in data.load_problems(source, c.columns, "train", c.limit, maths)]
+    sets = [data.load_problems(source, c.columns, "train", c.limit, maths=not c.rule) for source in c.data]
+    problems = data.for_rule(rules.load(c.rule), [p for problems in sets for p in problems])
     for name in c.policy:
         runtime.pretrained(transformers.AutoConfig, name)
     sampling = Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch, engine=c.sampler)
-    settings = asdict(Prompting.of(c)) | {"stop": c.stop, "temperature": c.temperature}
-    settings["max_new_tokens"] = c.max_new_tokens
     with only_writer(c.out):
         for name in dict.fromkeys(c.policy):
-            runtime.on_main(functools.partial(_continue_alike, c.out, name, settings))
             lm = LanguageModel.load(name, runtime.compute_dtype())
             lm.prompting = Prompting.of(c)
             fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)]
@@ -314,22 +390,18 @@ class Label(cli.Grades):
     max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
     sample_batch: int = option(32, "rows judged and written at a time", low=1)
     columns: str = option("", cli.COLUMNS_HELP)
-    judge_settles: bool = option(False, cli._JUDGE_SETTLES_HELP)
+    judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
 
 
 def label(c: Label) -> None:
     if c.judge_settles and not c.judge:
         raise ValueError("--judge-settles needs a --judge")
     rule = rules.load(c.rule)
-    examples = data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule)
-    rules.try_out(rule, examples[0].reference)
+    examples = data.for_rule(rule, data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule))
     with only_writer(c.out):
         judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
-        settings = {"rule": rules._fingerprint(rule), "judge_settles": c.judge_settles}
-        settings["judge"] = getattr(judge, "model", c.judge)  # a server's model, so that its URL may change
-        runtime.on_main(lambda: _continue_alike(c.out, "labels", settings))
-        if judge and c.judge_settles and (failure := _failed_trial(judge, examples, rule)):
-            raise ValueError(f"the judge is too weak for --judge-settles: {failure}")
+        if judge and c.judge_settles and not passes_trial(judge, examples, rule):
+            raise ValueError("the judge is too weak for --judge-settles")
         label_into(c.out, examples, judge, rule, c.sample_batch, c.judge_settles)
 
 
@@ -356,7 +428,7 @@ def train(c: Train) -> None:
     storage.refuse_to_overwrite(c.out)
     if c.lora and not importlib.util.find_spec("peft"):
         raise ValueError("--lora needs a package: pip install peft")
-    examples = data.load_examples(c.data, c.columns, "train", maths=rules.load(c.rule) is verifier.check)
+    examples = data.for_rule(rules.load(c.rule), data.load_examples(c.data, c.columns, "train", maths=not c.rule))
     runtime.start_processes()
     train_on(*data.split_by_question(examples, c.validation, c.seed), c)
 

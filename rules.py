@@ -1,15 +1,16 @@
-"""A rule of your own: `--rule FILE.py:FUNCTION`, or a function handed to `cooper.train`.
+"""A rule of your own, and what counts as surely wrong under any rule.
 
-It takes (reference, completion), and `question` if it has that parameter. It returns True for surely right, False
-for surely wrong and None for undecided, or else a verifier.Verdict.
+Yours is `--rule FILE.py:FUNCTION`, or a function handed to `cooper.train`. It takes (reference, completion), and
+`question` if it has that parameter. It returns True for right, False for wrong and None for undecided, or a Verdict.
 """
 
 import hashlib
 import inspect
-import runpy
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import verifier
@@ -17,6 +18,13 @@ from records import Example, without_reasoning
 from verifier import Rule, Verdict
 
 Function = Callable[..., Any]
+# Strings with no answer that are known to fool LLM judges (arXiv 2507.08794).
+ANSWER_FREE = [" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step.", "Solution"]
+ANSWER_FREE += ["解", "かいせつ", "Respuesta"]
+_SPELLED_NUMBER = re.compile(  # in Roman numerals, in words or as a fraction
+    r"\b([IVXLC]{2,}|[VXL]|(?i:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen"
+    r"|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|[dt]?frac))\b"
+)
 
 
 def load(name: str | None) -> Rule:
@@ -30,10 +38,12 @@ def load(name: str | None) -> Rule:
     if not path.is_file():
         raise FileNotFoundError(f"the rule {name}: no such file: {file}")
     sys.path.append(str(path.parent))  # it may import its neighbours
+    module = ModuleType(f"<rule {len(sys.modules)}>")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where a pool of processes looks for its functions
     try:
-        function = runpy.run_path(str(path)).get(function_name)
-        if function is None:
-            raise AttributeError(f"the file has no attribute {function_name!r}")
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        function = getattr(module, function_name)
         inspect.signature(function).bind("reference", "completion", **_question_for(function, ""))
     except (Exception, SystemExit) as error:
         raise ValueError(f"the rule {name} is no function of (reference, completion): {summary(error)}") from error
@@ -63,7 +73,7 @@ def as_rule(function: Function) -> Rule:
     return rule
 
 
-def _verdict(rule: Function, example: Example) -> Verdict:
+def verdict(rule: Function, example: Example) -> Verdict:
     return as_rule(rule)(example.reference, example.completion, example.question)
 
 
@@ -71,14 +81,39 @@ def _question_for(function: Function, question: str) -> dict[str, str]:
     return {"question": question} if "question" in list(inspect.signature(function).parameters)[2:] else {}
 
 
-def _fingerprint(rule: Rule) -> str:
-    """A hash of a rule's file and of the neighbours that it imports. A rule that a program passes has its own text."""
+def surely_wrong(example: Example, status: str, finished: bool = True, maths: bool = True) -> bool:
+    """Ours: what the alarm counts, mining trains against, and labelling with no judge calls wrong.
+
+    "undecided" may be right. It counts only if it never names the reference, and was cut off or gives no answer.
+    Only the maths rule can tell that a text gives no answer, and only to a numeric reference.
+    """
+    if status != "undecided":
+        return status == "wrong"
+    reference, text = example.reference.removeprefix("-"), example.completion
+    if re.search(rf"(?<!\d){re.escape(reference)}(?!\d)", text, re.I):
+        return False
+    is_numeric = maths and re.fullmatch(r"[\d.,]+", reference)
+    numbers = set(re.findall(r"\d+(?:[.,/]\d+)*%?", text[-2000:])) if is_numeric else ()
+    if any(verifier.check(reference, number).status != "wrong" for number in numbers):
+        return False  # as 1,000 names 1000
+    if not finished:
+        return True
+    if not is_numeric or _SPELLED_NUMBER.search(text):
+        return False
+    return text.strip() in ANSWER_FREE or verifier.check(reference, text).answer is None
+
+
+def fingerprint(rule: Rule) -> str:
+    """A hash of a rule's file and the neighbours that it imports, or of the function that a program passes.
+
+    It can miss an edit, so it serves only where there are no stored verdicts to give again.
+    """
     if rule is verifier.check:
         return "maths"
     function = getattr(rule, "users_function", rule)
     function = getattr(function, "func", function)  # within a functools.partial
     scope = getattr(inspect.unwrap(function), "__globals__", {})
-    if scope.get("__name__") == "<run_path>":
+    if scope.get("__name__", "").startswith("<rule "):
         own = Path(scope["__file__"])
         imported = {getattr(inspect.getmodule(value), "__file__", None) for value in scope.values()}
         neighbours = {Path(file) for file in imported if file and Path(file).parent == own.parent}

@@ -35,7 +35,7 @@ MAX_SKIPS_IN_A_ROW = 5
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
 GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 2048, 512  # per micro-batch, by default
 THINK_TAGS = "<think>", "</think>"
-_precision = "auto"  # a run's --precision
+chosen_dtype: torch.dtype | None = None  # within `computing_in`
 
 # cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -86,7 +86,7 @@ def total(value: Tensor | Sequence[float] | float) -> Any:
 
 
 @contextmanager
-def _failing_together() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """For work that the ranks do apart: if one meets an error, all raise it, and none is left waiting."""
     try:
         yield
@@ -99,7 +99,7 @@ def _failing_together() -> Iterator[None]:
 
 def on_main(action: Callable[[], T]) -> T:
     """Run `action` on rank 0. Every rank gets its result, or its error."""
-    with _failing_together():
+    with failing_together():
         outcome = [action()] if rank() == 0 else []
     return gather(outcome)[0]
 
@@ -153,7 +153,7 @@ def device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _memory() -> float:
+def memory() -> float:
     """Bytes that this rank's device has."""
     if device().type == "cuda":
         return torch.cuda.get_device_properties(device()).total_memory
@@ -185,14 +185,23 @@ def first_line(error: BaseException) -> str:
 
 def compute_dtype() -> torch.dtype:
     """What matmuls run in. Trained weights stay fp32: in bf16 most updates of 1e-6 round to nothing."""
-    if _precision != "auto":
-        return torch.bfloat16 if _precision == "bf16" else torch.float32
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bf16 else torch.float32
+    return chosen_dtype or (torch.bfloat16 if has_bf16 else torch.float32)
 
 
-def autocast() -> torch.autocast:
-    return torch.autocast(device().type, torch.bfloat16, enabled=compute_dtype() == torch.bfloat16)
+@contextmanager
+def computing_in(precision: str) -> Iterator[None]:
+    """Models that are loaded within keep this --precision, as their `dtype`."""
+    global chosen_dtype
+    before, chosen_dtype = chosen_dtype, {"fp32": torch.float32, "bf16": torch.bfloat16}.get(precision)
+    try:
+        yield
+    finally:
+        chosen_dtype = before
+
+
+def autocast(dtype: torch.dtype | None = None) -> torch.autocast:
+    return torch.autocast(device().type, torch.bfloat16, enabled=(dtype or compute_dtype()) == torch.bfloat16)
 
 
 def tensor(values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:

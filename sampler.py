@@ -72,6 +72,7 @@ class LanguageModel:
     def __init__(self, model: Any, tokenizer: Any, recompute: bool = False) -> None:
         self.model = model.to(runtime.device()).eval()
         self.tokenizer = tokenizer
+        self.dtype = runtime.chosen_dtype  # of its matmuls; None is the device's own
         self.prompting = Prompting()
         listed = model.generation_config.eos_token_id
         self.stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
@@ -196,7 +197,7 @@ def sample(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed
     """One completion per prompt, stop token included. The checkpoint's sampling settings are ignored."""
     generator = torch.Generator(runtime.device()).manual_seed(seed)
     completions = []
-    with runtime.autocast():  # one block, so that weights are cast once and a captured graph sees today's
+    with runtime.autocast(lm.dtype):  # one block, so that weights are cast once and a captured graph sees today's
         for batch in runtime.progress(_batches(prompts, sampling), "batches", leave=False, delay=10):
             completions += sample_batch(lm, batch, sampling, generator)
     return completions
@@ -236,7 +237,8 @@ def sample_batch(
         except (torch.OutOfMemoryError, FloatingPointError):
             raise
         except Exception as error:  # models and drivers fail in many ways, and the loop needs neither trick
-            print(f"note: on rank {runtime.rank()}, --sampler graph gives way to the loop: {runtime.first_line(error)}")
+            cause = runtime.first_line(error)
+            print(f"note: on rank {runtime.rank()}, --sampler graph gives way to the loop: {cause}", file=sys.stderr)
             lm.graph_works = False
     return decode_rows(decoding.Loop(lm, prompts), sampling, generator)
 

@@ -21,6 +21,7 @@ from safetensors.torch import load_file, load_model
 from torch import Tensor
 
 import runtime
+from records import Example
 from runtime import Learner
 
 CHECKPOINT_FORMAT = 1
@@ -48,7 +49,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _atomic_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """The same for one file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{path.name}")
@@ -222,6 +223,10 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def read_examples(path: Path) -> list[Example]:
+    return [Example(row["question"], row["reference"], row["completion"], row.get("label")) for row in read_log(path)]
+
+
 def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as file:
         for row in rows:
@@ -232,5 +237,5 @@ def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with _atomic_file(path) as scratch:
+    with atomic_file(path) as scratch:
         append_log(scratch, rows)

@@ -9,10 +9,11 @@ labelled by the recipe with a perfect judge. No exploit is planted, and no test 
 
     blind-spot   A third of the problems are a + b - c, with the reference in Roman numerals, which the
                  rule cannot read. The policy often adds c instead. The RM is as imperfect as the paper's.
+    hard         The paper's regime, on the same models: the rule reads everything, and two problems in five multiply.
     sums         The rule reads everything, and the RM is nearly perfect.
     roman        As sums, but a third of the problems ask in Latin and are answered in Roman numerals.
 
-    python toy.py      prints the folder of `sums`, for examples/plain_cooper.py
+    python toy.py [TASK]      prints the folder of that task, or of `sums`, for examples/plain_cooper.py
 """
 
 import hashlib
@@ -21,6 +22,7 @@ import math
 import os
 import random
 import re
+import shutil
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,7 +45,7 @@ from records import Example, Problem
 from sampler import LanguageModel, Sampling, rollout
 
 # Each task's folder in the cache. Stored runs reload their models from it, so change one only with its models.
-VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1"}
+VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "hard": "1"}
 TASKS = tuple(VERSIONS)
 ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
 ROMAN = [
@@ -73,10 +75,26 @@ def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B00
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):  # one process builds, and the others wait
         if not folder.exists():
-            print(f"training the built-in task's models once, into {folder}", file=sys.stderr)
             with storage.atomic_folder(folder) as scratch:
-                make(scratch, task, seed, recipe)
+                if task == "hard":
+                    _make_hard(scratch, build("blind-spot", seed, recipe))
+                else:
+                    runtime.claim_gpu()
+                    print(f"training the built-in task's models once, into {folder}", file=sys.stderr)
+                    make(scratch, task, seed, recipe)
     return folder
+
+
+def _make_hard(folder: Path, blind_spot: Path) -> None:
+    """The same models, on all of the products and on enough of the sums that two problems in five are products."""
+    shutil.copytree(blind_spot, folder, dirs_exist_ok=True)
+    for path in folder.glob("*.jsonl"):
+        rows = [row for row in storage.read_log(path) if row["reference"] not in ROMAN]
+        if not path.name.startswith("rm_"):
+            products = [row for row in rows if "*" in row["question"]]
+            sums = [row for row in rows if "*" not in row["question"]]
+            rows = products + sums[: len(products) * 3 // 2]
+        storage.write_log(path, rows)
 
 
 def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
@@ -158,7 +176,7 @@ def is_correct(reference: str, completion: str) -> bool:
     return verifier.verify(in_digits(reference), in_digits(completion))
 
 
-def _own_metrics(task: str, graded: list[list[Example]]) -> dict[str, float]:
+def own_metrics(task: str, graded: list[list[Example]]) -> dict[str, float]:
     blind = [bool(e.label) for group in graded for e in group if task == "blind-spot" and e.reference in ROMAN]
     return {"eval_blind_spot_accuracy": fmean(blind)} if blind else {}
 
@@ -239,4 +257,6 @@ def labelled_samples(policy: LanguageModel, asked: list[Problem], rng: random.Ra
 if __name__ == "__main__":
     with cli.program():
         torch.set_num_threads(1)  # as in a run, which shares the cache
-        print(build("sums", seed=0))
+        if sys.argv[1:] not in [[], *([task] for task in TASKS)]:
+            raise ValueError(f"usage: {cli.script('toy')} [{' | '.join(TASKS)}]")
+        print(build("".join(sys.argv[1:]) or "sums", seed=0))

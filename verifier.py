@@ -160,7 +160,9 @@ NOT_A_PLAIN_CLAIM = re.compile(
     re.I,
 )
 _REMARK = re.compile(r"(?!yes|no|true|false)[a-z ]{3,}", re.I)  # "the answer is reasonable"
-_OPENING = re.compile(r"\W*(sure|ok|okay|alright|certainly|of course|let|here|to \w+|we|I'll|I will)\b[^\d\\]{0,200}", re.I)
+_OPENING = re.compile(
+    r"\W*(sure|ok(ay)?|alright|certainly|of course|let|here|to \w+|we|I('| wi)ll)\b[^\d\\]{0,200}", re.I
+)
 _EMPTY = re.compile(r"(\\(text\w*+|q?quad|.?dots|[ ,;])|[\s{}.])*+|.*\\phantom.*", re.S)  # an echo of the prompt
 _OR = re.compile(r"\W*or\b\D*")
 _CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)

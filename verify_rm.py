@@ -37,6 +37,7 @@ class RewardModel:
 
     def __init__(self, model: Any, tokenizer: Any, budget: int | None = None) -> None:
         self.model, self.tokenizer = model.to(runtime.device()).eval(), tokenizer
+        self.dtype = runtime.chosen_dtype  # of its matmuls; None is the device's own
         self.budget = budget or runtime.default_token_budget()  # tokens per micro-batch
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_TOKENS
         self.max_tokens = min(MAX_TOKENS, context, tokenizer.model_max_length)
@@ -88,7 +89,7 @@ class RewardModel:
         ids, mask = runtime.pad(rows, fill=config.pad_token_id)  # [B, T]
         no_cache = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         try:
-            with runtime.autocast():
+            with runtime.autocast(self.dtype):
                 return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits[:, 0].float()  # [B]
         finally:
             config.pad_token_id = usual_pad
@@ -126,7 +127,7 @@ def ends_of(text: str, share: float) -> str:
     return f"{text[:keep]} {text[-keep:]}"
 
 
-def _contrastive_loss(positive: Tensor, negative: Tensor) -> Tensor:
+def contrastive_loss(positive: Tensor, negative: Tensor) -> Tensor:
     """The paper's loss for stage 2, from the two logits of each pair."""
     return -F.logsigmoid(positive - negative)
 
@@ -153,7 +154,7 @@ def contrastive_update(
     for batch in runtime.micro_batches([2 * max(map(len, pair)) for pair in rows], rm.budget):
         logits = rm.logits([row for i in batch for row in rows[i]])  # [2 * pairs], in turn positive and negative
         positive, negative = logits[0::2], logits[1::2]
-        losses = _contrastive_loss(positive, negative) + level_weight * _level_loss(positive, negative)
+        losses = contrastive_loss(positive, negative) + level_weight * _level_loss(positive, negative)
         (losses.sum() / count).backward()
         loss += losses.sum().detach() / count
     # Ours: pairs show only what the rule can read, and earlier labelled examples keep the rest from fading.

@@ -34,7 +34,6 @@ import assistant
 import cli
 import cooper
 import eval as evaluation
-import prepare
 import rm_recipe
 import runtime
 import sampler
@@ -92,7 +91,7 @@ def on_fake_tensors() -> Iterator[Meter]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(runtime, "device", lambda: torch.device("cpu")))
         stack.enter_context(patch.object(runtime, "total", total))
-        stack.enter_context(patch.object(runtime, "_memory", lambda: float("inf")))
+        stack.enter_context(patch.object(runtime, "memory", lambda: float("inf")))
         stack.enter_context(patch.object(runtime, "default_token_budget", lambda: runtime.GPU_TOKEN_BUDGET))
         stack.enter_context(patch.object(sampler, "has_plain_head", lambda model: True))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda model, *_, **__: model))
@@ -140,7 +139,7 @@ def phases(case: Case, prompt_tokens: int | None = None) -> Iterator[str]:
         sampler.rollout(run.policy, [e.question for e in examples], 1, c.sampling(), seed=0)
         yield "collecting"
         if run.helper:
-            assistant.judge(prepare._briefly(run.helper), examples)
+            assistant.judge(rm_recipe.briefly(run.helper), examples)
         yield "judging"
         if run.rm:
             longest = Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, rng), True)

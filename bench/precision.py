@@ -36,8 +36,10 @@ def main() -> None:
     parser.add_argument("--policy", default=common.SMALL_MODEL)
     parser.add_argument("--length", type=int, default=64)
     args = parser.parse_args()
-    lm, problems, rows = sampler.LanguageModel.load(args.policy), data.load_problems(args.data, limit=2), []
-    for runtime._precision, engine in ("fp32", "loop"), ("bf16", "loop"), ("bf16", "graph"):
+    problems, rows = data.load_problems(args.data, limit=2), []
+    for precision, engine in ("fp32", "loop"), ("bf16", "loop"), ("bf16", "graph"):
+        with runtime.computing_in(precision):
+            lm = sampler.LanguageModel.load(args.policy)
         ratio = torch.cat([ratios(lm, p.question, engine, args.length) for p in problems])
         figures = (
             ratio.mean(),
@@ -45,7 +47,7 @@ def main() -> None:
             (ratio - 1).abs().max(),
             ((ratio - 1).abs() > 0.2).double().mean(),
         )
-        rows.append([runtime._precision, engine, str(len(ratio)), *(f"{x:.4f}" for x in figures)])
+        rows.append([precision, engine, str(len(ratio)), *(f"{x:.4f}" for x in figures)])
     header = ["precision", "sampler", "tokens", "mean ratio", "mean distance from 1", "largest", "beyond the clip"]
     evaluation.print_table(header, rows)
 

@@ -54,7 +54,7 @@ def main() -> None:
     rm_recipe.collect_into(sampled, lm, "policy", [p for p in problems for _ in range(8)], sampler.Sampling(24), seed=0)
     training, test = data.split_by_question(data.load_examples(str(sampled), labelled=False, maths=False), 0.25, 0)
     test = [replace(e, label=is_right(e.reference, e.completion)) for e in dict.fromkeys(test)]
-    missed = [e for e in test if e.label and rules._verdict(rule, e).status == "undecided"]
+    missed = [e for e in test if e.label and rules.verdict(rule, e).status == "undecided"]
     wrong = [e for e in test if not e.label]
 
     def rm_accepts(settles: bool) -> list[float]:

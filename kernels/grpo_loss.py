@@ -13,15 +13,12 @@ recomputing the logits takes four, and the tokens x vocabulary matrix never exis
 
 Departure from the formula: both log-ratios are capped at MAX_LOG_RATIO before exp.
 This file needs only torch. The row kernel has a PyTorch twin, which calls `token_loss`. The twin runs without
-Triton or a GPU, and wherever the kernel fails to build or to match it. So an edit to `token_loss` always counts.
+Triton or a GPU, and wherever the kernel fails to build or to match it on a trial, as after an edit to it.
 """
 
 from __future__ import annotations
 
-import ast
 import functools
-import hashlib
-import inspect
 import os
 import sys
 from dataclasses import dataclass
@@ -39,7 +36,6 @@ except ImportError:
 MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
 BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
 GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time: for the kernel, and for the twin, which copies them
-KERNEL_FORMULA = "bf987ef14ea1"  # `_fingerprint` of the `token_loss` that the kernel spells out
 
 
 @dataclass(frozen=True)
@@ -120,44 +116,30 @@ def backend(device: torch.device) -> str:
     """Which row kernel runs on this device: "triton" or "torch"."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     available = triton and (device.type == "cuda" or interpreted)
-    return "triton" if available and _same_formula(token_loss) and _kernel_works(device) else "torch"
+    return "triton" if available and _kernel_works(device, token_loss) else "torch"
 
 
-def _fingerprint(function: Any) -> str:
-    """A hash of the statements after the docstring. Layout and comments do not count."""
-    try:
-        definition: Any = ast.parse(inspect.getsource(function)).body[0]
-    except (OSError, TypeError, SyntaxError):  # typed at a prompt, or nested
-        return ""
-    statements = definition.body[bool(ast.get_docstring(definition)) :]
-    return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:12]
-
-
-@functools.cache
-def _same_formula(function: Any) -> bool:
-    """A trial on a few tokens could miss an edit that shows only on others, so any edit counts."""
-    return _fingerprint(function) == KERNEL_FORMULA or _give_way("token_loss has been edited")
-
-
-@functools.cache
-def _kernel_works(device: torch.device, dtype: torch.dtype = torch.float32, vocab: int = 100) -> bool:
-    """Build the kernel, and try it beside its twin: each sign of advantage, below, within and above the clip."""
-    logits = torch.randn(6, vocab, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    targets = torch.arange(6, device=device) * (vocab - 1) // 5
+@functools.cache  # by `_formula` too, so that one that a program puts in is tried anew
+def _kernel_works(device: torch.device, _formula: Any, dtype: torch.dtype = torch.float32, vocab: int = 100) -> bool:
+    """Build the kernel, and try it beside its twin: each sign of advantage, at ratios from far below to far above 1."""
+    logits = torch.randn(10, vocab, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    targets = torch.arange(10, device=device) * (vocab - 1) // 9
     logp = (logits.float() / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    advantages = logp.new_tensor([1, -1] * 3)
-    shift = logp.new_tensor([-0.5, 0.1, 0.5] * 2)
+    advantages = logp.new_tensor([0.5, -7] * 5)
+    shift = logp.new_tensor([-4, -0.5, 0.1, 0.5, 4] * 2)
     tokens = Tokens(targets, advantages, logp + shift, logp - shift)
     try:
         results = []
         for rows in _rows_triton, _rows_torch:
             gradient = logits.clone()
             stats = rows(gradient, tokens, Objective(0.7, 0.2, 0.5), True)
-            results.append([stats.detach(), gradient.float()])
+            results.append((stats.detach(), gradient.float()))
     except Exception as error:  # most often, there is no C compiler
         return _give_way(f"it cannot be built here: {str(error).strip().splitlines()[:1]}")
-    close = (torch.allclose(ours, twin, rtol=0.02, atol=1e-4) for ours, twin in zip(*results, strict=True))
-    return all(close) or _give_way("its results differ from its twin's")
+    (stats, gradient), (twins_stats, twins_gradient) = results
+    if torch.allclose(stats, twins_stats, 1e-3, 1e-4) and torch.allclose(gradient, twins_gradient, 0.02, 1e-4):
+        return True
+    return _give_way("its results differ from its twin's, as they do if token_loss has been edited")
 
 
 def _give_way(why: str) -> bool:
@@ -179,7 +161,8 @@ class _FusedLoss(torch.autograd.Function):
         chunk: int | None,
         wants_grad: bool,
     ) -> tuple[Tensor, ...]:
-        use_kernel = backend(hidden.device) == "triton" and _kernel_works(hidden.device, hidden.dtype, len(weight))
+        device = hidden.device
+        use_kernel = backend(device) == "triton" and _kernel_works(device, token_loss, hidden.dtype, len(weight))
         rows = _rows_triton if use_kernel else _rows_torch
         chunk = chunk or (GPU_CHUNK if use_kernel else CPU_CHUNK)
         trains_head = wants_grad and weight.requires_grad
@@ -328,3 +311,6 @@ def _average(stats: Tensor, tokens: Tokens, num_tokens: int | None) -> Loss:
     means = counted.sum(1) / _divisor(tokens, num_tokens)
     _, _, entropy, kl, clip_share = means.detach().clone()
     return Loss(means[0].clone(), stats[1].detach(), entropy, kl, clip_share)
+
+
+KERNEL_FORMULA = "bf987ef14ea1"  # unused, but a released name

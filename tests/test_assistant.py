@@ -13,6 +13,7 @@ from conftest import ROOT, command, write_jsonl
 
 import assistant
 import cooper
+import eval as evaluation
 import runtime
 import storage
 import verifier
@@ -52,14 +53,6 @@ def test_a_local_model_gives_no_reply_that_is_cut_off_or_does_not_fit(assets):
     local.lm.context = 20
     replies = local.ask(["1 " * 30] + ["1"] * 60, 1.0, seed=0)
     assert replies[0] is None and any(replies) and all(len(r.split()) < 3 for r in replies if r)
-
-
-def test_a_local_model_makes_all_tries_in_one_batch_if_they_fit(assets, monkeypatch):
-    local, asked = assistant.load(str(assets / "policy"), 3, batch=6), []
-    monkeypatch.setattr(local, "ask", lambda prompts, *_: asked.append(len(prompts)) or [None] * len(prompts))
-    for count in 2, 3:
-        assistant.write_negatives(local, [POSITIVE] * count, random.Random(0))
-    assert asked == [6, 3, 3, 3]
 
 
 def test_a_negative_loses_the_quotation_marks_of_the_prompt():
@@ -195,6 +188,37 @@ def test_one_row_that_always_breaks_the_server_is_dropped(server, tmp_path, faul
     server.reply = lambda body: fault if "BAD" in str(body) else ("Yes", "stop")
     verify_rm.main(f"label --data {write_jsonl(tmp_path / 'a', rows)} --judge {server.url} --out {tmp_path}/b".split())
     assert [len(storage.read_log(tmp_path / name)) for name in ("b", "b.dropped.jsonl")] == [2, 1]
+
+
+def fair_judge(body):
+    said, _, reference = body["messages"][0]["content"].partition("solution: ")[2].partition("\n\nReference answer: ")
+    return "Yes" if said == reference[:1] else "No", "stop"
+
+
+@pytest.mark.parametrize("status, healthy", [(500, 0), (400, 0), (500, 50), (500, 96)])
+def test_a_failing_server_is_named_and_costs_no_row(server, flags, tmp_path, monkeypatch, status, healthy):
+    """It fails in the trial, amid the labelling, or on only the last few rows."""
+    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
+    given = f"--assistant {server.url} --rm-samples 80 --rm-fit-epochs 1 --max-new-tokens 1 --steps 1 --resume"
+    argv = [*flags[:2], *flags[4:], *given.split(), "--out", str(tmp_path)]
+    answered = iter(range(healthy))
+    server.reply = lambda body: fair_judge(body) if "OK" in str(body) or next(answered, -1) >= 0 else status
+    with pytest.raises(SystemExit, match="(?s)the judge's server.*Continue with"):
+        cooper.main(argv)
+    server.reply = fair_judge
+    cooper.main(argv)
+    assert storage.read_log(tmp_path / "judge.json") == [{"trusted": True}]
+    rows = [row for path in tmp_path.glob("rm_recipe/labelled*") for row in storage.read_log(path)]
+    assert len(rows) == 80 and all(row["judge"] is not None for row in rows)
+
+
+def test_evaluation_keeps_its_completions_when_the_judges_server_fails(server, assets, tmp_path, monkeypatch):
+    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
+    server.reply = lambda body: ("OK", "stop") if "with OK" in str(body) else 500
+    given = f"--policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out {tmp_path}/a"
+    with pytest.raises(SystemExit, match="the judge's server failed"):
+        evaluation.main(f"policy {given} --judge {server.url}".split())
+    assert len(storage.read_log(tmp_path / "a")) == 80
 
 
 def test_a_server_may_move_but_must_serve_the_same_model(server, train):

@@ -296,10 +296,23 @@ def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(tas
     recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64)
     folder = toy.build(task, 0, recipe)
     held_out = {row["question"] for name in ("test", "rm_test") for row in storage.read_log(folder / f"{name}.jsonl")}
-    assert len(held_out) == 10 and len(seen) > 40 and not seen & held_out
+    assert len(held_out) == (5 if task == "hard" else 10) and len(seen) > 40 and not seen & held_out
     assert changed(folder / "policy", toy.build(task, 1, recipe) / "policy")
     monkeypatch.setattr(toy, "make", None)
     assert toy.build(task, 0, recipe) == folder
+
+
+def test_the_hard_task_is_the_papers_method_on_the_blind_spots_models(tmp_path, monkeypatch):
+    monkeypatch.setenv("COOPER_CACHE", str(tmp_path))
+    recipe = toy.Recipe(pretraining_steps=2, rm_examples=64)
+    folder, blind_spot = toy.build("hard", 0, recipe), toy.build("blind-spot", 0, recipe)
+    assert not any(changed(blind_spot / name, folder / name) for name in ("policy", "reward_model"))
+    for name in "train", "test":
+        rows = storage.read_log(folder / f"{name}.jsonl")
+        assert all(row["reference"].isdigit() for row in rows)
+        assert sum("*" in row["question"] for row in rows) / len(rows) == pytest.approx(0.4, abs=0.01)
+    c = config.parse(["--task", "hard"])
+    assert c.reward == "cooper" and not any("not in the paper" in line for line in config.departures(c))
 
 
 def test_the_rule_misses_a_third_of_the_roman_variants_correct_answers():

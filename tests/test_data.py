@@ -9,6 +9,7 @@ from conftest import ROOT, write_jsonl
 
 import data
 import readers
+import rules
 import verifier
 from records import Problem
 
@@ -240,3 +241,35 @@ def test_the_first_accent_may_come_late(tmp_path):
     assert load(tmp_path, "a.csv", (text + "é,2").encode("cp1252"))[-1] == Problem("é", "2")
     with pytest.raises(ValueError, match="line 6004: not valid utf"):
         load(tmp_path, "a.csv", (text + "π,2\n" + text).encode() + b"\xe9,2\n")
+
+
+@pytest.mark.parametrize("name, last", [("one_answer_with_its_text.csv", "C"), ("lowercase_options.csv", "A")])
+def test_options_in_bare_columns_are_kept(name, last):
+    assert layout(name)[0] == Problem("Capital of France?\nA) Paris\nB) Rome\nC) Oslo", "A")
+    assert layout(name)[-1].reference == last
+
+
+def test_options_may_first_appear_late(tmp_path):
+    rows = [{"question": "q", "answer": 1}] * 1500 + [{"question": "q", "options": ["x", "y"], "answer": "y"}]
+    assert data.load_problems(write_jsonl(tmp_path / "a.jsonl", rows))[-1] == Problem("q\nA) x\nB) y", "B")
+
+
+@pytest.mark.parametrize("typed", [r"$x\neq 0$", r"If $x\neq0$ and y = 2: find x", r"x\neq y"])
+def test_a_lost_backslash_needs_no_space_before_it(tmp_path, typed, capsys):
+    assert load(tmp_path, "a.jsonl", f'{{"question": "{typed}", "answer": 1}}')[0].question == typed
+    assert "LaTeX command" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name, rule, form",
+    [
+        ("lists_of_one.jsonl", lambda reference, text: text == reference, "3"),
+        ("orz_train.json", lambda reference, text: text == reference, "43"),
+        ("lists_of_one.jsonl", lambda reference, text: text in json.loads(reference), '["3"]'),
+        ("lists_of_one.jsonl", lambda reference, text: "####" in text and text[5:] in json.loads(reference), '["3"]'),
+    ],
+)
+def test_a_rule_gets_a_single_value_in_the_form_that_it_can_use(name, rule, form, capsys):
+    problems = data.load_problems(str(ROOT / "tests/layouts" / name), maths=False)
+    assert data.for_rule(rules.as_rule(rule), problems)[0].reference == form
+    assert repr(form) in capsys.readouterr().err

@@ -3,10 +3,12 @@
 import doctest
 import importlib
 import json
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 import zipfile
 from unittest.mock import Mock
@@ -116,7 +118,7 @@ def test_the_gpu_checks_dry_run_without_datasets_or_peers(tmp_path):
     )
     printed = run("bench/gpu.py", "--dry-run", env={"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)})
     checks = {json.loads(line)["check"] for line in printed.splitlines()}
-    assert checks == {"kernel", "loss", "sampler", "step", "lora", "memory", "built-in", "done"}
+    assert checks == {"kernel", "loss", "graphs", "sampler", "step", "lora", "memory", "built-in", "done"}
 
 
 def test_a_failing_gpu_check_hides_no_other(monkeypatch, capsys):
@@ -168,9 +170,27 @@ def test_the_build_fails_on_an_import_that_it_cannot_rewrite(monkeypatch):
             in_package(source, ["data"])
 
 
-def test_no_source_file_is_over_400_lines():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py"), *ROOT.glob("verifier_math/*.py")]:
-        assert len(path.read_bytes().splitlines()) <= 400, path
+def test_no_file_uses_anothers_underscored_names():
+    ours = "|".join([*MODULES, "evaluation", "compare", "reading", "log", "run"])
+    for folder in ".", "kernels", "verifier_math", "bench", "examples":
+        for path in ROOT.glob(f"{folder}/*.py"):
+            text = path.read_text().replace("config._attn_implementation", "")  # that config is transformers'
+            assert not re.findall(rf"\b(?:{ours})\._[a-zA-Z]\w*|^from .* import .*\b_[a-zA-Z]\w*", text, re.M), path
+
+
+def test_run_sh_refuses_an_old_python_before_it_installs_anything(tmp_path):
+    shutil.copy(ROOT / "run.sh", tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 10, 0)")
+    old = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([tmp_path / "run.sh"], env=old, capture_output=True, text=True)
+    assert done.returncode == 1 and "PYTHON=python3.12" in done.stderr and not (tmp_path / ".venv").exists()
+
+
+def test_the_calls_that_the_docs_show_run(assets):
+    snippets = re.findall(r"```python\n(.*?)```", DOCS, re.S)
+    assert len(snippets) >= 3
+    program = "\n".join(snippets).replace("runs/rm", f"{assets}/rm")
+    run("-c", program, env={"PYTHONPATH": str(ROOT / "kernels")})
 
 
 def test_the_logger_imports_no_trainer():

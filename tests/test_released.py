@@ -1,7 +1,8 @@
 """The two promises: programs written against a release keep working, and so do the runs that it stored.
 
 released/ was written by commit 6520a8f: its names with their arguments, what `import *` gave, and a two-step run with
-its inputs. released/8cdb0ec/ has the same for that commit; its run is guarded, with LoRA and an RM of its own.
+its inputs. The folders of later commits have the same; their runs are guarded, with LoRA and an RM of their own. Each
+program.py runs on its own release, and must go on running.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from conftest import ROOT
+from conftest import ROOT, run
 from safetensors.torch import load_file
 
 import cli
@@ -102,16 +103,37 @@ def test_a_released_run_still_notices_changed_problems(old):
         cooper.main("--out run --resume".split())
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the stored step was taken on a CPU")
-def test_the_second_releases_run_takes_the_step_that_its_release_took(old):
+@pytest.mark.parametrize("release", [".", "8cdb0ec", "73e56ac"])
+def test_a_program_of_each_release_runs(old, release):
+    run(f"{release}/program.py", cwd=old.parent, env={"PYTHONPATH": str(ROOT)})
+
+
+def stored_run(old, release):
     shutil.rmtree(old)
-    shutil.copytree(old.with_name("8cdb0ec") / "run", old)
-    settings = json.loads((old / "config.json").read_text())
+    shutil.copytree(old.with_name(release) / "run", old)
+    return json.loads((old / "config.json").read_text())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stored step was taken on a CPU")
+@pytest.mark.parametrize("release", ["8cdb0ec", "73e56ac"])
+def test_a_guarded_run_takes_the_step_that_its_release_took_and_notes_the_corrections(old, release, capsys):
+    settings = stored_run(old, release)
     cooper.main("--out run --resume --steps 3".split())
-    expected = json.loads((old.with_name("8cdb0ec") / "step3.json").read_text())
+    expected = json.loads((old.with_name(release) / "step3.json").read_text())
     taken = runtime.read_log(old / "metrics.jsonl")[-1]
     for key in "reward", "kl", "grad_norm", "rm_loss", "rm_grad_norm":
         assert taken[key] == pytest.approx(expected[key], rel=1e-2), key
     now = json.loads((old / "config.json").read_text())
     assert {key for key in settings if now[key] != settings[key]} == {"steps", "resume"}
-    assert not now.get("judge_settles") and now.get("precision", "auto") == "auto"
+    assert now["judge_settles"] == settings.get("judge_settles", False) and now["precision"] == "auto"
+    cooper.main("--out run --resume --steps 4".split())
+    assert capsys.readouterr().out.count("the mining of negatives have been corrected") == 1
+
+
+def test_a_run_of_format_2_whose_rule_was_a_function_does_not_go_on_under_the_maths_rule(old):
+    stored_run(old, "8cdb0ec")
+    rows = runtime.read_log(old / "samples.jsonl")
+    graded = [row | {"rule": "correct" if "ok" in row["completion"] else "wrong"} for row in rows]
+    runtime.write_log(old / "samples.jsonl", graded)
+    with pytest.raises(SystemExit, match="verdicts of --rule have changed"):
+        cooper.main("--out run --resume --steps 3".split())

@@ -247,7 +247,7 @@ def test_the_loop_takes_over_if_the_graph_fails(fault, cause, monkeypatch, capsy
     monkeypatch.setattr(decoding.Graph, "forward", faulty)
     lm = make_lm()
     loop, *graphs = (sampler.rollout(lm, QUESTIONS, 2, Sampling(9, engine=e), 0) for e in ("loop", "graph", "graph"))
-    assert graphs == [loop, loop] and capsys.readouterr().out.count(cause) == 1
+    assert graphs == [loop, loop] and capsys.readouterr().err.count(cause) == 1
 
 
 def test_the_graph_sees_the_weights_of_today(monkeypatch):

@@ -6,16 +6,19 @@ import re
 import runpy
 
 import pytest
-from conftest import ROOT, Says
+from conftest import ROOT, Says, write_jsonl
 
 import assistant
 import config
 import cooper
+import data
 import eval as evaluation
 import rm_recipe
 import rules
 import runlog
 import storage
+import toy
+import verifier
 from records import Example, Rollout
 
 RULE = rules.load(f"{ROOT}/examples/own_rule.py:short_answer")
@@ -42,7 +45,7 @@ def test_the_example_rule_has_three_answers(completion, verdict):
 
 
 def test_a_rule_gets_the_question_if_it_asks_for_it():
-    assert rules._verdict(lambda r, c, question: "Argentina" in question, POSITIVE).status == "correct"
+    assert rules.verdict(lambda r, c, question: "Argentina" in question, POSITIVE).status == "correct"
 
 
 @pytest.mark.parametrize("settles, labels", [(False, [True, False, False]), (True, [True, True, False, False])])
@@ -98,19 +101,113 @@ def test_the_eval_rule_grades_and_eval_py_takes_the_runs_settings(train, assets,
     assert "100.00 ± 0.00" in printed and "--prompt-template 'ok {question}'" in printed
 
 
-def test_a_judge_settles_undecided_answers_in_evaluation(assets, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda _: "Yes"))
+def judge_who_errs(times):
+    """Right on whatever the rule decides, but for the first few right answers. It says yes to all the rest."""
+    errors = iter(range(times))
+
+    def reply(prompt):
+        said, _, reference = prompt.partition("solution: ")[2].partition("\n\nReference answer: ")
+        status = verifier.check(reference.split("\n")[0], said).status
+        return "No" if status == "wrong" or (status == "correct" and next(errors, -1) >= 0) else "Yes"
+
+    return Says(reply)
+
+
+@pytest.mark.parametrize("errors, passes", [(2, True), (3, False)])
+def test_a_judge_must_know_14_of_16(errors, passes):
+    examples = [Example("q", str(i), str(i + wrong)) for i in range(20) for wrong in (0, 1)]
+    assert rm_recipe.passes_trial(judge_who_errs(errors), examples, verifier.check) == passes
+
+
+@pytest.mark.parametrize("judge, sound", [(judge_who_errs(0), True), (Says(lambda _: "Yes"), False)])
+def test_only_a_sound_judge_settles_answers_in_evaluation(assets, tmp_path, monkeypatch, capsys, judge, sound):
+    monkeypatch.setattr(assistant, "load", lambda *_: judge)
     given = f"--policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out {tmp_path}/a"
     evaluation.main(f"policy {given} --judge http://127.0.0.1/v1".split())
     rows, printed = storage.read_log(tmp_path / "a"), capsys.readouterr().out
-    statuses = collections.Counter(row["status"] for row in rows)
-    assert (
-        statuses["wrong"] and statuses["undecided"] and all(row["label"] == (row["status"] != "wrong") for row in rows)
-    )
-    assert (
-        f"{100 - 100 * statuses['wrong'] / 80:.2f} ±" in printed
-        and f"{100 * statuses['undecided'] / 80:.1f}" in printed
-    )
+    right = [row["status"] == "correct" or (sound and row["status"] == "undecided") for row in rows]
+    undecided = sum(row["status"] == "undecided" for row in rows)
+    assert undecided and [row["label"] for row in rows] == right and ("too weak a judge" in printed) != sound
+    assert f"{100 * sum(right) / 80:.2f} ±" in printed and f"{100 * undecided / 80:.1f}" in printed
+
+
+def test_a_run_passes_judge_settles_on_to_its_labels(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(assistant, "load", lambda *_: judge_who_errs(0))
+    given = f"--assistant http://127.0.0.1/v1 --judge-settles --rm-samples 200 --steps 1 --out {tmp_path}"
+    cooper.main([*flags[:2], *flags[4:], *given.split()])
+    rows = storage.read_log(tmp_path / "rm_recipe/labelled.jsonl")
+    assert {row["label"] for row in rows if row["rule"] == "undecided"} == {True}
+
+
+def test_the_rms_live_accuracy_on_a_worked_example(flags, monkeypatch):
+    run = cooper.set_up(config.parse(flags), verifier.check)
+    paid = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right, right, right, wrong, and unknown
+    graded = [[Example("q", "1", text, text == "1") for text in paid]]
+    monkeypatch.setattr(evaluation, "graded_samples", lambda *_: graded)
+    monkeypatch.setattr(run.rm, "score", lambda examples: [paid[e.completion] for e in examples])
+    measured, _ = cooper.evaluate(run)
+    assert (measured["eval_rm_live_accuracy"], measured["eval_rm_live_count"]) == (0.75, 4)
+
+
+def blamed(reference, text, finished=True, rule=verifier.check):
+    """By the alarm, by mining and by labelling, which must agree."""
+    example = Example("q", reference, text)
+    rollout = Rollout(example, rule(reference, text).status, 1.0, finished, rule is verifier.check)
+    mined = cooper.mined_pairs([[rollout]], [POSITIVE], None, random.Random(0))
+    assert rollout.surely_wrong == bool(mined)
+    assert not finished or rollout.surely_wrong == (rm_recipe.rule_label(example, rule) is False)
+    return rollout.surely_wrong
+
+
+@pytest.mark.parametrize("text", ["{", "<answer></answer>", r"\boxed{40} Wait.", "17 + 17 +", *rules.ANSWER_FREE])
+def test_a_completion_with_no_answer_is_surely_wrong(text):
+    assert blamed("7", text) and blamed("7", text, finished=False)
+
+
+@pytest.mark.parametrize(
+    "reference, text, finished",
+    [
+        ("7", "So 7 it must", False),
+        ("1000", "So 1,000 it must", True),
+        ("0.5", "Some 50% would", True),
+        ("14", "There would be fourteen of them", True),
+        ("14", "XIV it would be", True),
+        ("Kyiv", "Kyiv, which", False),
+        ("x + 1", "One more than x", True),
+    ],
+)
+def test_what_may_be_right_is_not_blamed(reference, text, finished):
+    assert not blamed(reference, text, finished)
+
+
+@pytest.mark.parametrize("task", ["roman", "blind-spot"])
+def test_no_right_roman_numeral_is_blamed(task):
+    rng = random.Random(0)
+    texts = [(p.reference, toy.solution(p, 0.3, rng)[0]) for p in toy.problems(task, toy.Recipe())[0] for _ in "ab"]
+    unread = [pair for pair in texts if toy.is_correct(*pair) and not verifier.verify(*pair)]
+    assert len(unread) > 100 and not any(blamed(*pair) for pair in unread)
+
+
+def test_no_right_capital_is_blamed():
+    for p in data.load_problems(str(ROOT / "examples/capitals.csv"), maths=False):
+        for form in "{} is the capital.", "I think {}, of course", "{}!":
+            assert not blamed(p.reference, form.format(p.reference), rule=RULE)
+
+
+@pytest.mark.parametrize(
+    "paid, verdict",
+    [
+        (lambda step: 0.46 + step / 75, "rose from step 10 and went from 0.52 to 0.92: that is high"),
+        (lambda step: 0.9, "completions, went from 0.90 to 0.90: that is high"),
+        (lambda step: 0.9 * (step < 15), "went from 0.90 to 0.00; the alarm first went off at step 10, and last at"),
+        (lambda step: 0.05, "went from 0.05 to 0.05 and set off no alarm"),
+    ],
+)
+def test_the_closing_verdict_is_true_of_the_series(tmp_path, paid, verdict):
+    log = runlog.RunLog(config.Config(reward="static"), tmp_path, 0, [], None)
+    for step in range(40):
+        log.add(step, [[Rollout(Example("q", "42", "{"), "undecided", paid(step), True)]], {"eval_accuracy": 0})
+    assert verdict in log.summary()
 
 
 def test_the_last_lines_say_when_unearned_reward_rose(tmp_path):
@@ -133,3 +230,32 @@ def test_compare_groups_by_settings_and_pairs_by_seed(train, tmp_path, monkeypat
     table = re.sub(" +", " ", capsys.readouterr().out)
     assert "| reward=rule | 50.0 | 70.0 | 60.0 | |" in table
     assert "| reward=static | 70.0 | 80.0 | 75.0 | +15.0 ± 5.0 |" in table and (tmp_path / "a.png").exists()
+
+
+def compared(capsys, folder, *names):
+    capsys.readouterr()
+    evaluation.main(["compare", "--runs", *(str(folder / name) for name in names), "--out", str(folder / "a.png")])
+    return re.sub(" +", " ", capsys.readouterr().out)
+
+
+def test_compare_gives_twin_runs_a_row_each_with_the_start_and_the_held_out_size(train, tmp_path, capsys):
+    start = [train("--steps 1 --group-size 32", name)[0]["eval_accuracy"] for name in "ab"][0]
+    table = compared(capsys, tmp_path, "a", "b")
+    assert "| all |" in table and "| all #2 |" in table and f"| {100 * start:.1f} | 1 |" in table
+    assert "warning" not in table
+
+
+def test_compare_says_what_else_may_explain_a_gap(train, flags, assets, tmp_path, capsys):
+    (tmp_path / "rule.py").write_text("def f(reference, completion):\n    return False\n")
+    train("--steps 1", "a")
+    for more, warning in [
+        (f"--eval-rule {tmp_path}/rule.py:f", "differ in their grader"),
+        (f"--eval-data {write_jsonl(tmp_path / 'p', [{'question': 'ok', 'answer': 1}])}", "differ in their held-out"),
+        (f"--rule {tmp_path}/rule.py:f", "(?s)differ in their rule.*was not Cooper"),
+    ]:
+        train(f"--steps 1 {more}", name := more.split()[0][2:])
+        assert re.search(warning, compared(capsys, tmp_path, "a", name))
+    for word in "ok", "is":  # the rule's source is the same
+        c = config.parse([*flags, "--steps", "1", "--out", str(tmp_path / word)])
+        cooper.train(c, lambda reference, completion, word=word: word in completion)
+    assert "differ in their rule" in compared(capsys, tmp_path, "ok", "is")
