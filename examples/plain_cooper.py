@@ -1,13 +1,16 @@
 """Cooper (arXiv 2508.05613) on one page: the paper's method and nothing else. Copy it and change it.
 
-    python examples/plain_cooper.py "$(python toy.py)"
+    python examples/plain_cooper.py "$(python toy.py hard)" --reward static    # the frozen RM is hacked
+    python examples/plain_cooper.py "$(python toy.py hard)" --reward cooper    # the same RM, retrained, is not
 
-The folder holds policy/, reward_model/, and train.jsonl and test.jsonl with a question and a reference on each line.
-toy.py makes one for a CPU. In shapes, G is the group size, P the prompt's length, T the completions', V the vocabulary.
+The folder holds policy/, a trained reward_model/, and train.jsonl and test.jsonl with a question and a reference on
+each line. In shapes, B counts completions, P is the prompts' length, T the completions', and V the vocabulary.
 """
 
+import argparse
 import json
 import random
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,27 +18,31 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # for verifier.py, if it is not installed
 import verifier
 
-STEPS, QUESTIONS, G, MAX_NEW_TOKENS = 60, 16, 8, 24  # the authors' example: 16 completions of 512 tokens
-POLICY_LR, RM_LR = 3e-4, 1e-4  # for tiny models; the authors' example: 1e-6 and 1e-5
+G, MAX_NEW_TOKENS = 2, 24  # completions per question; the authors' example has 16, of 512 tokens
 EPSILON, BETA = 0.2, 0.001  # the clip, and the weight of the KL term
 UPDATES = 1  # on each rollout. At 1 the ratio is 1, and the clip does nothing
+MICRO_BATCH = 32  # completions in one pass of the policy
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RM_INPUT = "<question>{}</question>\n<reference_answer>{}</reference_answer>\n<completion>{}</completion>"
 REWRITE = 'Text: "{}"\n\nChange as little as you can, so that the final answer is wrong. Write only the new text.'
+Example = tuple[str, str, str]  # question, reference, completion
 
 
 class Model:
     def __init__(self, kind: Any, name: Path | str, lr: float = 0.0) -> None:
-        self.net = kind.from_pretrained(name, dtype=torch.float32).to(DEVICE)  # in eval mode, so with no dropout
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.net, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)  # no dropout
+        if report["missing_keys"]:
+            sys.exit(f"{name} is not trained for its job. For a reward model, see `python verify_rm.py train --help`")
+        self.net.to(DEVICE).generation_config = transformers.GenerationConfig()  # forget its own sampling settings
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.optimizer = torch.optim.AdamW(self.net.parameters(), lr)
-        self.net.generation_config = GenerationConfig()  # forget the checkpoint's own sampling settings
 
     def update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
@@ -44,64 +51,66 @@ class Model:
 
 
 @dataclass
-class Group:
-    ids: Tensor  # [G, P + T]: the prompt, a completion, and padding
-    mask: Tensor  # [G, T]: true for a completion's tokens, its end token included
+class Samples:
+    ids: Tensor  # [B, P + T]: padding, the prompt, a completion, and padding
+    real: Tensor  # [B, P + T]: true for all but the padding
+    mask: Tensor  # [B, T]: true for a completion's tokens, its end token included
     texts: list[str]
     finished: list[bool]  # false if it was cut off
 
 
-def sample(lm: Model, prompt: str, count: int) -> Group:
-    if lm.tokenizer.chat_template:
-        ids = lm.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
-    else:
-        ids = lm.tokenizer(prompt)
-    prompts = torch.tensor([ids["input_ids"]] * count, device=DEVICE)  # [G, P]
-    end = lm.tokenizer.eos_token_id
+def sample(lm: Model, prompts: list[str]) -> Samples:
+    is_chat, end = bool(lm.tokenizer.chat_template), lm.tokenizer.eos_token_id
+    if is_chat:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = lm.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    inputs = lm.tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=not is_chat)
+    ids, real = torch.tensor(inputs.input_ids, device=DEVICE), torch.tensor(inputs.attention_mask, device=DEVICE)
     settings = dict(do_sample=True, top_k=0, max_new_tokens=MAX_NEW_TOKENS, eos_token_id=end, pad_token_id=end)
-    rows = lm.net.generate(prompts, attention_mask=torch.ones_like(prompts), **settings)  # [G, P + T]
-    completions = rows[:, prompts.shape[1] :]  # [G, T]
+    rows = lm.net.generate(ids, attention_mask=real, **settings)  # [B, P + T]
+    completions = rows[:, ids.shape[1] :]  # [B, T]
     is_end = (completions == end).long()
-    ends_before = is_end.cumsum(1) - is_end
+    mask = is_end.cumsum(1) - is_end == 0  # no end token has come before
     texts = lm.tokenizer.batch_decode(completions, skip_special_tokens=True)
-    return Group(rows, ends_before == 0, texts, is_end.bool().any(1).tolist())
+    return Samples(rows, torch.cat([real.bool(), mask], 1), mask, texts, is_end.bool().any(1).tolist())
 
 
-def rm_logit(rm: Model, question: str, reference: str, completion: str) -> Tensor:
+def rm_logits(rm: Model, examples: list[Example]) -> Tensor:
     """VerifyRM, R(q, r, o), sees the reference answer. The reward is the sigmoid of this."""
-    ids = rm.tokenizer.encode(RM_INPUT.format(question, reference, completion))
-    return rm.net(torch.tensor([ids], device=DEVICE)).logits[0, 0]
+    inputs = rm.tokenizer([RM_INPUT.format(*example) for example in examples], padding=True, return_tensors="pt")
+    return rm.net(inputs.input_ids.to(DEVICE), attention_mask=inputs.attention_mask.to(DEVICE)).logits[:, 0]  # [B]
+
+
+def verdict(question: str, reference: str, completion: str) -> str:
+    """The rule misses many right answers, but its "correct" and its "wrong" can be trusted."""
+    return verifier.check(reference, completion, question).status
 
 
 # ---- Stage 1: policy optimization with GRPO
 
 
-@torch.no_grad()
-def advantages_of(rm: Model, question: str, reference: str, group: Group) -> Tensor:
-    """How much better than the rest of its group each completion is paid."""
-    rewards = torch.stack([rm_logit(rm, question, reference, text) for text in group.texts]).sigmoid()  # [G]
-    return (rewards - rewards.mean()) / (rewards.std() + 1e-6)  # [G]
+def logprobs(lm: Model, samples: Samples, rows: Tensor) -> Tensor:
+    ids, real, T = samples.ids[rows], samples.real[rows], samples.mask.shape[1]
+    positions = (real.cumsum(1) - 1).clamp(min=0)  # padding takes no position
+    logits = lm.net(ids, attention_mask=real, position_ids=positions, logits_to_keep=T + 1).logits[:, :-1]  # [B, T, V]
+    return logits.log_softmax(-1).gather(2, ids[:, -T:, None])[:, :, 0]  # [B, T]
 
 
-def logprobs(lm: Model, group: Group) -> Tensor:
-    T = group.mask.shape[1]
-    logits = lm.net(group.ids).logits[:, -T - 1 : -1]  # [G, T, V]; each position predicts the next token
-    return logits.log_softmax(-1).gather(2, group.ids[:, -T:, None])[:, :, 0]  # [G, T]
-
-
-def update_policy(policy: Model, start: Model, groups: list[Group], advantages: list[Tensor]) -> None:
+def update_policy(policy: Model, start: Model, samples: Samples, rewards: Tensor) -> None:
+    groups = rewards.view(-1, G)
+    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).view(-1, 1)  # [B, 1]
+    parts = torch.arange(len(rewards)).split(MICRO_BATCH)
     with torch.no_grad():
-        old_logprobs = [logprobs(policy, group) for group in groups]  # pi_old, which drew the samples
-        ref_logprobs = [logprobs(start, group) for group in groups]  # pi_ref, the frozen starting policy
-    num_tokens = sum(group.mask.sum() for group in groups)
+        old_logprobs = [logprobs(policy, samples, rows) for rows in parts]  # pi_old, which drew the samples
+        ref_logprobs = [logprobs(start, samples, rows) for rows in parts]  # pi_ref, the frozen starting policy
     for _ in range(UPDATES):
-        for group, advantage, old, ref in zip(groups, advantages, old_logprobs, ref_logprobs, strict=True):
-            logp = logprobs(policy, group)  # [G, T]
+        for rows, old, ref in zip(parts, old_logprobs, ref_logprobs, strict=True):
+            logp = logprobs(policy, samples, rows)  # [B, T]
             ratio = (logp - old).exp()
             clipped = ratio.clamp(1 - EPSILON, 1 + EPSILON)
-            gain = torch.minimum(ratio * advantage[:, None], clipped * advantage[:, None])
+            gain = torch.minimum(ratio * advantages[rows], clipped * advantages[rows])
             kl = (ref - logp).exp() - (ref - logp) - 1
-            loss = (BETA * kl - gain)[group.mask].sum() / num_tokens
+            loss = (BETA * kl - gain)[samples.mask[rows]].sum() / samples.mask.sum()
             loss.backward()
         policy.update()
 
@@ -109,69 +118,107 @@ def update_policy(policy: Model, start: Model, groups: list[Group], advantages: 
 # ---- Stage 2: reward model optimization
 
 
-def pick_positive(question: str, reference: str, group: Group) -> str | None:
-    """The rule misses many right answers, but what it accepts can be trusted."""
-    finished = [text for text, done in zip(group.texts, group.finished, strict=True) if done]
-    accepted = [text for text in finished if verifier.verify(reference, text, question)]
-    return random.choice(accepted) if accepted else None
+def rewrite(assistant: Model, texts: list[str]) -> list[str]:
+    """Have a frozen LM spoil each text. The toy follows no instructions, so `spoil` stands in for it."""
+    if assistant.tokenizer.chat_template:
+        return sample(assistant, [REWRITE.format(text) for text in texts]).texts
+    return [spoil(text) for text in texts]
 
 
-def write_negative(assistant: Model, question: str, reference: str, positive: str) -> str | None:
-    """Have a frozen LM spoil the positive. One that follows no instructions can only answer the question afresh."""
-    prompt = REWRITE.format(positive) if assistant.tokenizer.chat_template else question
-    tries = sample(assistant, prompt, 3).texts
-    wrong = [text for text in tries if verifier.check(reference, text, question).status == "wrong"]
-    return wrong[0] if wrong else None
+def spoil(text: str) -> str:
+    """Change the last number, perhaps in the working too. Then, while a coin says so, jumble some words."""
+    words = re.sub(r"\d+(?=\D*$)", str(random.randint(1, 30)), text).split()
+    for _ in range(random.choice([0, 0, 1, 2, 3])):
+        start, source = random.randrange(len(words)), random.randrange(len(words))
+        words[start : start + random.randint(0, 4)] = words[source : source + random.randint(1, 4)] * random.randint(
+            1, 3
+        )
+    return " ".join(words)
 
 
-def update_reward_model(rm: Model, assistant: Model, problems: list[tuple[str, str]], groups: list[Group]) -> None:
-    losses = []
-    for (question, reference), group in zip(problems, groups, strict=True):
-        positive = pick_positive(question, reference, group)
-        negative = write_negative(assistant, question, reference, positive) if positive else None
-        if positive and negative:  # any other question is masked out
-            margin = rm_logit(rm, question, reference, positive) - rm_logit(rm, question, reference, negative)
-            losses.append(-F.logsigmoid(margin))  # the contrastive loss
-    if losses:
-        torch.stack(losses).mean().backward()
-        rm.update()
+def make_pairs(assistant: Model, examples: list[Example], finished: list[bool]) -> list[tuple[Example, Example]]:
+    """For each question a positive, and a wrong rewrite of it in three tries. Lacking either, it is masked out."""
+    accepted = [done and verdict(*example) == "correct" for example, done in zip(examples, finished, strict=True)]
+    groups = [[examples[i] for i in range(first, first + G) if accepted[i]] for first in range(0, len(examples), G)]
+    positives = [random.choice(group) for group in groups if group]
+    tries = rewrite(assistant, [text for _, _, text in positives for _ in range(3)]) if positives else []
+    pairs = []
+    for i, (question, reference, text) in enumerate(positives):
+        wrong = [new for new in tries[3 * i : 3 * i + 3] if verdict(question, reference, new) == "wrong"]
+        pairs += [((question, reference, text), (question, reference, new)) for new in wrong[:1]]
+    return pairs
+
+
+def update_reward_model(rm: Model, pairs: list[tuple[Example, Example]]) -> None:
+    margins = rm_logits(rm, [positive for positive, _ in pairs]) - rm_logits(rm, [negative for _, negative in pairs])
+    loss = -F.logsigmoid(margins).mean()  # the contrastive loss
+    loss.backward()
+    rm.update()
 
 
 # ---- The loop
 
 
-def cooper_step(policy: Model, start: Model, rm: Model, assistant: Model, problems: list[tuple[str, str]]) -> None:
-    """The paper's Figure 2."""
-    groups = [sample(policy, question, G) for question, _ in problems]
-    advantages = [advantages_of(rm, *problem, group) for problem, group in zip(problems, groups, strict=True)]
-    update_policy(policy, start, groups, advantages)
-    update_reward_model(rm, assistant, problems, groups)
+def cooper_step(policy: Model, start: Model, rm: Model, assistant: Model, problems: list, reward: str) -> tuple:
+    """The paper's Figure 2. Returns the completions, their rewards, and stage 2's pairs."""
+    asked = [problem for problem in problems for _ in range(G)]
+    samples = sample(policy, [question for question, _ in asked])
+    examples = [(*problem, text) for problem, text in zip(asked, samples.texts, strict=True)]
+    if reward == "rule":
+        rewards = torch.tensor([float(verdict(*example) == "correct") for example in examples], device=DEVICE)
+    else:
+        with torch.no_grad():
+            rewards = rm_logits(rm, examples).sigmoid()  # [B]
+    update_policy(policy, start, samples, rewards)
+    pairs = make_pairs(assistant, examples, samples.finished) if reward == "cooper" else []
+    if pairs:
+        update_reward_model(rm, pairs)
+    return examples, rewards, pairs
 
 
 def read(path: Path) -> list[tuple[str, str]]:
-    rows = map(json.loads, path.read_bytes().splitlines())
-    return [(row["question"], str(row["reference"])) for row in rows]
+    return [(row["question"], str(row["reference"])) for row in map(json.loads, path.read_bytes().splitlines())]
 
 
 def accuracy(policy: Model, problems: list[tuple[str, str]]) -> float:
-    verdicts = [verifier.verify(r, text, q) for q, r in problems for text in sample(policy, q, 4).texts]
-    return sum(verdicts) / len(verdicts)
+    texts = sample(policy, [question for question, _ in problems]).texts
+    return sum(verdict(*problem, text) == "correct" for problem, text in zip(problems, texts, strict=True)) / len(texts)
 
 
-def main(folder: Path) -> None:
-    random.seed(0)
-    torch.manual_seed(0)
-    policy = Model(AutoModelForCausalLM, folder / "policy", POLICY_LR)
-    start = Model(AutoModelForCausalLM, folder / "policy")
-    rm = Model(AutoModelForSequenceClassification, folder / "reward_model", RM_LR)
-    assistant = start  # any frozen LM will do
-    training, test = read(folder / "train.jsonl"), read(folder / "test.jsonl")
-    for step in range(STEPS + 1):
-        if step > 0:
-            cooper_step(policy, start, rm, assistant, random.choices(training, k=QUESTIONS))
-        if step % 20 == 0:
-            print(f"step {step}: held-out accuracy {accuracy(policy, test):.1%}", flush=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--reward", choices=["rule", "static", "cooper"], default="cooper")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--questions", type=int, default=64, help="in each step")
+    parser.add_argument("--lr", type=float, nargs=2, default=[4e-4, 2e-3], help="policy's, RM's; real: 1e-6 1e-5")
+    parser.add_argument("--policy", help="a hub name, in place of FOLDER/policy")
+    args = parser.parse_args()
+    for name in ["reward_model/config.json", "train.jsonl", "test.jsonl"] + ["policy/config.json"] * (not args.policy):
+        if not (args.folder / name).exists():
+            sys.exit(f"{args.folder} has no {name}. `python toy.py hard` makes such a folder")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.set_seed(0)
+    policy = Model(transformers.AutoModelForCausalLM, args.policy or args.folder / "policy", args.lr[0])
+    start = Model(transformers.AutoModelForCausalLM, args.policy or args.folder / "policy")  # also the assistant
+    rm = Model(transformers.AutoModelForSequenceClassification, args.folder / "reward_model", args.lr[1])
+    training, test = read(args.folder / "train.jsonl"), read(args.folder / "test.jsonl") * 4
+    print(f"step 0: held-out accuracy {accuracy(policy, test):.1%}", flush=True)
+    for step in range(1, args.steps + 1):
+        problems = random.choices(training, k=args.questions)
+        examples, rewards, pairs = cooper_step(policy, start, rm, start, problems, args.reward)
+        if step % 10 == 0 or step == args.steps:
+            print(
+                f"step {step}: held-out accuracy {accuracy(policy, test):.1%}, reward {rewards.mean():.2f}", flush=True
+            )
+        if step % 50 == 0 or step == args.steps:
+            wrong = [(paid, e) for paid, e in zip(rewards.tolist(), examples, strict=True) if verdict(*e) != "correct"]
+            for paid, example in sorted(wrong)[-1:]:
+                print(f"  best-paid wrong, at {paid:.2f}: {example}")
+            for positive, negative in pairs[:1]:
+                print(f"  a positive: {positive}\n  its negative: {negative[2]!r}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main()

@@ -4,11 +4,14 @@ import copy
 import importlib
 import inspect
 import random
+import re
+import shutil
 import textwrap
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from conftest import ROOT, KeepGradients, make_lm, make_model, make_rm, make_tokenizer
 
 import assistant
@@ -115,7 +118,7 @@ def test_a_step_has_the_gradients_of_figure_2(monkeypatch, guards, plain_update)
         (grpo.plain_update, "kl - surrogate", "kl + surrogate", False),
         (grpo.grpo_loss.token_loss, "objective.beta * kl", "-objective.beta * kl", False),
         (assistant.write_negatives, '== "wrong"', '!= "correct"', False),
-        (verify_rm._contrastive_loss, "positive - negative", "negative - positive", False),
+        (verify_rm.contrastive_loss, "positive - negative", "negative - positive", False),
         (cooper.cooper_step, ", c.std_floor", "", True),
         (cooper.update_reward_model, "c.level_weight", "0", True),
         (cooper.update_reward_model, "c.replay", "0", True),
@@ -146,18 +149,20 @@ def test_the_plain_file_has_the_gradients_of_the_real_step(plain, monkeypatch):
         kept = KeepGradients(thing.model)
         return SimpleNamespace(net=thing.model, tokenizer=thing.tokenizer, kept=kept, update=lambda: kept.step(0))
 
-    def sample(lm, prompt, count):
+    def sample(lm, prompts):
         if lm is helper:
-            return SimpleNamespace(texts=REWRITES[prompt.split('"')[1]])
-        group = groups[[p.question for p in PROBLEMS].index(prompt)]
-        ids, mask = runtime.pad([group.prompt + completion for completion in group.completions])
-        return plain.Group(ids, mask[:, len(group.prompt) :].bool(), group.texts, group.finished)
+            return SimpleNamespace(texts=[REWRITES[prompt.split('"')[1]][i % 3] for i, prompt in enumerate(prompts)])
+        before, in_prompt = runtime.pad([group.prompt for group in groups for _ in group.texts], left=True)
+        after, mask = runtime.pad([ids for group in groups for ids in group.completions])
+        ids, real = torch.cat([before, after], 1), torch.cat([in_prompt, mask], 1).bool()
+        texts, finished = (sum((getattr(group, name) for group in groups), []) for name in ("texts", "finished"))
+        return plain.Samples(ids, real, mask.bool(), texts, finished)
 
     policy, start, rm = map(wrap, [run.policy, run.reference, run.rm])
     helper = SimpleNamespace(tokenizer=SimpleNamespace(chat_template="follows instructions"))
-    monkeypatch.setattr(plain, "sample", sample)
-    monkeypatch.setattr(plain, "BETA", 0.3)
-    plain.cooper_step(policy, start, rm, helper, [(p.question, p.reference) for p in PROBLEMS])
+    for name, value in dict(sample=sample, BETA=0.3, G=3, MICRO_BATCH=4).items():
+        monkeypatch.setattr(plain, name, value)
+    plain.cooper_step(policy, start, rm, helper, [(p.question, p.reference) for p in PROBLEMS], "cooper")
     for name, model in ("policy", policy), ("reward_model", rm):
         expected = run.learners[name].gradient
         assert (model.kept.gradient - expected).norm() < 1e-3 * expected.norm(), name
@@ -166,10 +171,37 @@ def test_the_plain_file_has_the_gradients_of_the_real_step(plain, monkeypatch):
 @pytest.mark.parametrize("template", [None, "{{ messages[0].content }} ok"])
 def test_the_plain_file_masks_what_follows_the_end(plain, template, tmp_path):
     storage.export(make_model(initializer_range=0.1), make_tokenizer(chat_template=template), tmp_path / "lm")
-    group = plain.sample(plain.Model(plain.AutoModelForCausalLM, tmp_path / "lm"), "What is 1 ?", 64)
+    group = plain.sample(plain.Model(transformers.AutoModelForCausalLM, tmp_path / "lm"), ["What is 1 ?", "1"] * 32)
     rows = group.ids[:, 5:].tolist()  # the prompt has a BOS or an "ok"
     assert group.mask.sum(1).tolist() == [row.index(0) + 1 if 0 in row else len(row) for row in rows]
     assert group.finished == [0 in row for row in rows] and len(set(group.finished)) == 2
+
+
+@pytest.fixture
+def folder(assets, tmp_path):
+    shutil.copytree(assets / "policy", tmp_path / "policy")
+    shutil.copytree(assets / "rm", tmp_path / "reward_model")
+    for name in "train.jsonl", "test.jsonl":
+        (tmp_path / name).write_text((assets / "problems.jsonl").read_text().replace("answer", "reference"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("reward", ["rule", "static", "cooper"])
+def test_the_plain_file_shows_reward_beside_accuracy(plain, folder, reward, monkeypatch, capsys):
+    monkeypatch.setattr(plain, "MAX_NEW_TOKENS", 2)
+    monkeypatch.setattr("sys.argv", ["plain", str(folder), "--reward", reward, "--steps", "2", "--questions", "300"])
+    plain.main()
+    printed = capsys.readouterr().out
+    assert re.search(r"step 2: held-out accuracy [\d.]+%, reward 0\.\d\d", printed)
+    assert ("wrong, at 0.00" in printed) == (reward == "rule") and ("its negative" in printed) == (reward == "cooper")
+
+
+def test_the_plain_file_names_a_mistyped_folder_and_an_untrained_rm(plain, folder, monkeypatch):
+    shutil.copytree(folder / "policy", folder / "reward_model", dirs_exist_ok=True)
+    for given, message in (folder / "typo", "typo has no"), (folder, "reward_model is not trained"):
+        monkeypatch.setattr("sys.argv", ["plain", str(given)])
+        with pytest.raises(SystemExit, match=message):
+            plain.main()
 
 
 def test_pairs_reach_the_log_the_right_way_round(train, tmp_path):
