@@ -257,6 +257,6 @@ def labelled_samples(policy: LanguageModel, asked: list[Problem], rng: random.Ra
 if __name__ == "__main__":
     with cli.program():
         torch.set_num_threads(1)  # as in a run, which shares the cache
-        if sys.argv[1:] not in [[], *([task] for task in TASKS)]:
+        if (task := " ".join(sys.argv[1:]) or "sums") not in TASKS:
             raise ValueError(f"usage: {cli.script('toy')} [{' | '.join(TASKS)}]")
-        print(build("".join(sys.argv[1:]) or "sums", seed=0))
+        print(build(task, seed=0))

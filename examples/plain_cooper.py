@@ -12,9 +12,9 @@ import json
 import random
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))  # for verifier.py,
 import verifier
 
 G, MAX_NEW_TOKENS = 2, 24  # completions per question; the authors' example has 16, of 512 tokens
-EPSILON, BETA = 0.2, 0.001  # the clip, and the weight of the KL term
+EPSILON, BETA, WARMUP = 0.2, 0.001, 100  # the clip, the weight of the KL term, and the policy's steps of warm-up
 UPDATES = 1  # on each rollout. At 1 the ratio is 1, and the clip does nothing
 MICRO_BATCH = 32  # completions in one pass of the policy
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,7 +35,7 @@ Example = tuple[str, str, str]  # question, reference, completion
 
 
 class Model:
-    def __init__(self, kind: Any, name: Path | str, lr: float = 0.0) -> None:
+    def __init__(self, kind: Any, name: Path | str, lr: float = 0.0, warmup: int = 0) -> None:
         self.net, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)  # no dropout
         if report["missing_keys"]:
             sys.exit(f"{name} is not trained for its job. For a reward model, see `python verify_rm.py train --help`")
@@ -43,15 +43,16 @@ class Model:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.optimizer = torch.optim.AdamW(self.net.parameters(), lr)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda n: min(1, (n + 1) / max(warmup, 1)))
 
     def update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.net.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.schedule.step()
 
 
-@dataclass
-class Samples:
+class Samples(NamedTuple):
     ids: Tensor  # [B, P + T]: padding, the prompt, a completion, and padding
     real: Tensor  # [B, P + T]: true for all but the padding
     mask: Tensor  # [B, T]: true for a completion's tokens, its end token included
@@ -118,21 +119,15 @@ def update_policy(policy: Model, start: Model, samples: Samples, rewards: Tensor
 # ---- Stage 2: reward model optimization
 
 
-def rewrite(assistant: Model, texts: list[str]) -> list[str]:
-    """Have a frozen LM spoil each text. The toy follows no instructions, so `spoil` stands in for it."""
-    if assistant.tokenizer.chat_template:
-        return sample(assistant, [REWRITE.format(text) for text in texts]).texts
-    return [spoil(text) for text in texts]
-
-
 def spoil(text: str) -> str:
-    """Change the last number, perhaps in the working too. Then, while a coin says so, jumble some words."""
-    words = re.sub(r"\d+(?=\D*$)", str(random.randint(1, 30)), text).split()
-    for _ in range(random.choice([0, 0, 1, 2, 3])):
-        start, source = random.randrange(len(words)), random.randrange(len(words))
-        words[start : start + random.randint(0, 4)] = words[source : source + random.randint(1, 4)] * random.randint(
-            1, 3
-        )
+    """The toy follows no instructions, so this stands in for its assistant: change the result, and jumble words."""
+    old = re.findall(r"\d+", f"0 {text}")[-1]
+    new = abs(int(old) + random.choice([-1, 1]) * random.randint(1, random.choice([2, int(old) + 1])))
+    where = random.choice([rf"\b{old}\b", rf"{old}(?=\D*$)"])  # in the working too, or only at the end
+    words = re.sub(where, str(new), text).split()
+    while words and random.random() < 0.5:
+        start, end = sorted(random.choices(range(len(words) + 1), k=2))
+        words[start:end] = words[random.randrange(len(words)) :][: random.randint(0, 4)] * random.randint(1, 3)
     return " ".join(words)
 
 
@@ -141,7 +136,9 @@ def make_pairs(assistant: Model, examples: list[Example], finished: list[bool]) 
     accepted = [done and verdict(*example) == "correct" for example, done in zip(examples, finished, strict=True)]
     groups = [[examples[i] for i in range(first, first + G) if accepted[i]] for first in range(0, len(examples), G)]
     positives = [random.choice(group) for group in groups if group]
-    tries = rewrite(assistant, [text for _, _, text in positives for _ in range(3)]) if positives else []
+    originals = [text for _, _, text in positives for _ in range(3)]
+    asks = originals and assistant.tokenizer.chat_template
+    tries = sample(assistant, list(map(REWRITE.format, originals))).texts if asks else list(map(spoil, originals))
     pairs = []
     for i, (question, reference, text) in enumerate(positives):
         wrong = [new for new in tries[3 * i : 3 * i + 3] if verdict(question, reference, new) == "wrong"]
@@ -169,10 +166,10 @@ def cooper_step(policy: Model, start: Model, rm: Model, assistant: Model, proble
     else:
         with torch.no_grad():
             rewards = rm_logits(rm, examples).sigmoid()  # [B]
-    update_policy(policy, start, samples, rewards)
+    update_policy(policy, start, samples, rewards)  # stage 1
     pairs = make_pairs(assistant, examples, samples.finished) if reward == "cooper" else []
     if pairs:
-        update_reward_model(rm, pairs)
+        update_reward_model(rm, pairs)  # stage 2
     return examples, rewards, pairs
 
 
@@ -182,7 +179,7 @@ def read(path: Path) -> list[tuple[str, str]]:
 
 def accuracy(policy: Model, problems: list[tuple[str, str]]) -> float:
     texts = sample(policy, [question for question, _ in problems]).texts
-    return sum(verdict(*problem, text) == "correct" for problem, text in zip(problems, texts, strict=True)) / len(texts)
+    return fmean(verdict(*problem, text) == "correct" for problem, text in zip(problems, texts, strict=True))
 
 
 def main() -> None:
@@ -191,7 +188,7 @@ def main() -> None:
     parser.add_argument("--reward", choices=["rule", "static", "cooper"], default="cooper")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--questions", type=int, default=64, help="in each step")
-    parser.add_argument("--lr", type=float, nargs=2, default=[4e-4, 2e-3], help="policy's, RM's; real: 1e-6 1e-5")
+    parser.add_argument("--lr", type=float, nargs=2, default=[7e-4, 2e-3], help="policy's, RM's; real: 1e-6 1e-5")
     parser.add_argument("--policy", help="a hub name, in place of FOLDER/policy")
     args = parser.parse_args()
     for name in ["reward_model/config.json", "train.jsonl", "test.jsonl"] + ["policy/config.json"] * (not args.policy):
@@ -200,18 +197,16 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    policy = Model(transformers.AutoModelForCausalLM, args.policy or args.folder / "policy", args.lr[0])
+    policy = Model(transformers.AutoModelForCausalLM, args.policy or args.folder / "policy", args.lr[0], WARMUP)
     start = Model(transformers.AutoModelForCausalLM, args.policy or args.folder / "policy")  # also the assistant
     rm = Model(transformers.AutoModelForSequenceClassification, args.folder / "reward_model", args.lr[1])
     training, test = read(args.folder / "train.jsonl"), read(args.folder / "test.jsonl") * 4
-    print(f"step 0: held-out accuracy {accuracy(policy, test):.1%}", flush=True)
+    print(f"step 0: accuracy {accuracy(policy, test):.1%}, on held-out problems", flush=True)
     for step in range(1, args.steps + 1):
         problems = random.choices(training, k=args.questions)
         examples, rewards, pairs = cooper_step(policy, start, rm, start, problems, args.reward)
         if step % 10 == 0 or step == args.steps:
-            print(
-                f"step {step}: held-out accuracy {accuracy(policy, test):.1%}, reward {rewards.mean():.2f}", flush=True
-            )
+            print(f"step {step}: accuracy {accuracy(policy, test):.1%}, reward {rewards.mean():.2f}", flush=True)
         if step % 50 == 0 or step == args.steps:
             wrong = [(paid, e) for paid, e in zip(rewards.tolist(), examples, strict=True) if verdict(*e) != "correct"]
             for paid, example in sorted(wrong)[-1:]:

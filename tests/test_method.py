@@ -192,7 +192,7 @@ def test_the_plain_file_shows_reward_beside_accuracy(plain, folder, reward, monk
     monkeypatch.setattr("sys.argv", ["plain", str(folder), "--reward", reward, "--steps", "2", "--questions", "300"])
     plain.main()
     printed = capsys.readouterr().out
-    assert re.search(r"step 2: held-out accuracy [\d.]+%, reward 0\.\d\d", printed)
+    assert re.search(r"step 2: accuracy [\d.]+%, reward 0\.\d\d", printed)
     assert ("wrong, at 0.00" in printed) == (reward == "rule") and ("its negative" in printed) == (reward == "cooper")
 
 
