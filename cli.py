@@ -140,7 +140,9 @@ def parse_flags(config: Any, argv: Sequence[str], command: str = "") -> dict[str
             options |= {"type": kind, "choices": field.metadata["choices"]}
         if typing.get_origin(field.type) is list:
             options |= {"nargs": "+", "action": "extend"}
-        parser.add_argument(flag(field.name), **options | ({"action": "append"} if field.name == "columns" else {}))
+        if field.name == "columns":
+            options["action"] = "append"
+        parser.add_argument(flag(field.name), **options)
     given = vars(parser.parse_args(argv))
     if "columns" in given:
         given["columns"] = ",".join(given["columns"])

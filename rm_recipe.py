@@ -270,7 +270,7 @@ def follow(run: "Run", folder: Path) -> tuple[list[Example], list[Example]]:
             activation_checkpointing=c.activation_checkpointing,
         )
         train_on(training, validation, settings, folder)
-    runtime.on_main(lambda: storage.checkpoints(folder) and storage.remove_folder(folder / "checkpoints"))
+    runtime.on_main(lambda: storage.remove_folder(folder / "checkpoints"))
     return training, validation
 
 

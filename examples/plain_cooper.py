@@ -160,7 +160,7 @@ def cooper_step(policy: Model, start: Model, rm: Model, assistant: Model, proble
     """The paper's Figure 2. Returns the completions, their rewards, and stage 2's pairs."""
     asked = [problem for problem in problems for _ in range(G)]
     samples = sample(policy, [question for question, _ in asked])
-    examples = [(*problem, text) for problem, text in zip(asked, samples.texts, strict=True)]
+    examples = [(question, reference, text) for (question, reference), text in zip(asked, samples.texts, strict=True)]
     if reward == "rule":
         rewards = torch.tensor([float(verdict(*example) == "correct") for example in examples], device=DEVICE)
     else:
