@@ -62,11 +62,12 @@ TOY: Values = {
 BLIND_SPOT: Values = TOY | {"temperature": 1.0, "rm_grad_clip": 1.0}
 _HARD: Values = BLIND_SPOT | {
     "guarded": False,
-    "prompts_per_step": 64,  # small groups give stage 2 more pairs for the same cost
-    "group_size": 2,
-    "lr": 7e-4,
-    "warmup": 100,  # gives the RM a head start
-    "rm_lr": 2e-3,
+    "steps": 400,
+    "prompts_per_step": 32,  # small groups give stage 2 more pairs for the same cost
+    "group_size": 4,
+    "lr": 4e-4,
+    "warmup": 20,
+    "rm_lr": 1e-3,  # faster than the policy, as in the authors' example
     "eval_every": 50,
 }
 TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT, "hard": _HARD}

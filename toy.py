@@ -9,7 +9,8 @@ labelled by the recipe with a perfect judge. No exploit is planted, and no test 
 
     blind-spot   A third of the problems are a + b - c, with the reference in Roman numerals, which the
                  rule cannot read. The policy often adds c instead. The RM is as imperfect as the paper's.
-    hard         The paper's regime, on the same models: the rule reads everything, and two problems in five multiply.
+    hard         The paper's regime, on the same models: the rule reads everything, and two problems in five are
+                 a * b - c, which the policy does not learn even from the rule.
     sums         The rule reads everything, and the RM is nearly perfect.
     roman        As sums, but a third of the problems ask in Latin and are answered in Roman numerals.
 
@@ -45,7 +46,7 @@ from records import Example, Problem
 from sampler import LanguageModel, Sampling, rollout
 
 # Each task's folder in the cache. Stored runs reload their models from it, so change one only with its models.
-VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "hard": "1"}
+VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "hard": "2"}
 TASKS = tuple(VERSIONS)
 ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
 ROMAN = [
@@ -76,33 +77,49 @@ def build(task: str, seed: int, recipe: Recipe = Recipe()) -> Path:  # noqa: B00
     with FileLock(f"{folder}.lock"):  # one process builds, and the others wait
         if not folder.exists():
             with storage.atomic_folder(folder) as scratch:
+                runtime.claim_gpu()
                 if task == "hard":
-                    _make_hard(scratch, build("blind-spot", seed, recipe))
+                    _make_hard(scratch, build("blind-spot", seed, recipe), seed, recipe)
                 else:
-                    runtime.claim_gpu()
                     print(f"training the built-in task's models once, into {folder}", file=sys.stderr)
                     make(scratch, task, seed, recipe)
     return folder
 
 
-def _make_hard(folder: Path, blind_spot: Path) -> None:
-    """The same models, on all of the products and on enough of the sums that two problems in five are products."""
+def _make_hard(folder: Path, blind_spot: Path, seed: int, recipe: Recipe) -> None:
+    """The same models and labelled data, with other problems. The RM is tested on those."""
     shutil.copytree(blind_spot, folder, dirs_exist_ok=True)
-    for path in folder.glob("*.jsonl"):
-        rows = [row for row in storage.read_log(path) if row["reference"] not in ROMAN]
-        if not path.name.startswith("rm_"):
-            products = [row for row in rows if "*" in row["question"]]
-            sums = [row for row in rows if "*" not in row["question"]]
-            rows = products + sums[: len(products) * 3 // 2]
-        storage.write_log(path, rows)
+    train, test = _hard_problems(recipe)
+    _write_problems(folder, train, test)
+    policy = LanguageModel.load(str(folder / "policy"))
+    examples = labelled_samples(policy, test * 4, runtime.rng(seed, "toy"))
+    storage.write_log(folder / "rm_test.jsonl", map(asdict, examples))
+
+
+def _hard_problems(recipe: Recipe) -> list[list[Problem]]:
+    """Training and test problems: two products for every three of the blind-spot task's plain sums."""
+    triples = itertools.product(range(1, recipe.largest + 1), repeat=3)
+    fitting = [(a, b, c) for a, b, c in triples if min(a, b) > 2 and 0 < a * b - c <= 3 * recipe.largest]
+    random.Random(0).shuffle(fitting)
+    products = [Problem(f"What is {a} * {b} - {c} ?", str(a * b - c)) for a, b, c in fitting]
+    held_out = recipe.test_problems // 4
+    parts = [products[held_out:], products[:held_out]]
+    for part, others in zip(parts, problems("blind-spot", recipe), strict=True):
+        sums = [p for p in others if p.question.count("+") == 2]
+        part += sums[: len(part) * 3 // 2]
+    return parts
+
+
+def _write_problems(folder: Path, train: list[Problem], test: list[Problem]) -> None:
+    for name, rows in ("train", train), ("test", test):
+        storage.write_log(folder / f"{name}.jsonl", ({"question": p.question, "reference": p.reference} for p in rows))
 
 
 def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
     rng = runtime.rng(seed, "toy")
     torch.manual_seed(seed)
     train, test = problems(task, recipe)
-    for name, rows in ("train", train), ("test", test):
-        storage.write_log(folder / f"{name}.jsonl", ({"question": p.question, "reference": p.reference} for p in rows))
+    _write_problems(folder, train, test)
 
     for _ in range(3):  # now and then an RM never learns to compare numbers, and no one would train against it
         policy = new_policy(task, recipe)
