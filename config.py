@@ -65,9 +65,9 @@ _HARD: Values = BLIND_SPOT | {
     "steps": 400,
     "prompts_per_step": 32,  # small groups give stage 2 more pairs for the same cost
     "group_size": 4,
-    "lr": 4e-4,
+    "lr": 6e-4,
     "warmup": 20,
-    "rm_lr": 1e-3,  # faster than the policy, as in the authors' example
+    "rm_lr": 1.5e-3,  # faster than the policy, as in the authors' example
     "eval_every": 50,
 }
 TASKS = {"sums": TOY, "roman": TOY, "blind-spot": BLIND_SPOT, "hard": _HARD}

@@ -45,16 +45,16 @@ OTHER_ARMS = {
     "no-replay": ("guarded, without replay", "--guarded --replay 0"),
     "no-floor": ("guarded, without the floor", "--guarded --std-floor 0"),
     "no-mining": ("guarded, without mining", "--guarded --no-mine-negatives"),
-    "slow-rm": ("Cooper, RM at 1e-4", "--no-guarded --rm-lr 1e-4"),
-    "medium-rm": ("Cooper, RM at 5e-4", "--no-guarded --rm-lr 5e-4"),
+    "slow-rm": ("Cooper, RM at 3e-5", "--no-guarded --rm-lr 3e-5"),
+    "medium-rm": ("Cooper, RM at 3e-4", "--no-guarded --rm-lr 3e-4"),
     "2-pairs": ("Cooper, 2 pairs a step", "--no-guarded"),  # see `with_fewer_pairs`
-    "8-pairs": ("Cooper, 8 pairs a step", "--no-guarded"),
+    "6-pairs": ("Cooper, 6 pairs a step", "--no-guarded"),
 }
 EVERY_ARM = ARMS | OTHER_ARMS
 TOY = "--steps 600 --eval-every 50 --save-every 200".split()  # long enough to hack a well-trained RM
 TASKS = {  # flags, arms, seeds, and the panels to draw
     "blind-spot": (TOY, list(ARMS), range(20, 25), 3),
-    "hard": (["--task", "hard"], ["rule", "static", "cooper"], range(30, 35), 2),
+    "hard": (["--task", "hard"], ["rule", "static", "cooper"], range(40, 45), 2),
 }
 
 

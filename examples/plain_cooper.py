@@ -24,8 +24,8 @@ from torch import Tensor
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # for verifier.py, if it is not installed
 import verifier
 
-G, MAX_NEW_TOKENS = 2, 24  # completions per question; the authors' example has 16, of 512 tokens
-EPSILON, BETA, WARMUP = 0.2, 0.001, 100  # the clip, the weight of the KL term, and the policy's steps of warm-up
+G, MAX_NEW_TOKENS = 4, 24  # completions per question; the authors' example has 16, of 512 tokens
+EPSILON, BETA, WARMUP = 0.2, 0.001, 20  # the clip, the weight of the KL term, and the policy's steps of warm-up
 UPDATES = 1  # on each rollout. At 1 the ratio is 1, and the clip does nothing
 MICRO_BATCH = 32  # completions in one pass of the policy
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -186,9 +186,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--reward", choices=["rule", "static", "cooper"], default="cooper")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--questions", type=int, default=64, help="in each step")
-    parser.add_argument("--lr", type=float, nargs=2, default=[7e-4, 2e-3], help="policy's, RM's; real: 1e-6 1e-5")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--questions", type=int, default=32, help="in each step")
+    parser.add_argument("--lr", type=float, nargs=2, default=[6e-4, 1.5e-3], help="policy's, RM's; real: 1e-6 1e-5")
     parser.add_argument("--policy", help="a hub name, in place of FOLDER/policy")
     args = parser.parse_args()
     for name in ["reward_model/config.json", "train.jsonl", "test.jsonl"] + ["policy/config.json"] * (not args.policy):
