@@ -122,7 +122,9 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     flags, arms, seeds, panels = TASKS[args.task]
     args.arms, args.seeds = args.arms or arms, args.seeds or seeds
-    flags = (word_problems.flags(args.real, args.out / "word-problems") if args.real else flags) + args.flags
+    if args.real:
+        flags = word_problems.flags(args.real, args.out, hard=args.task == "hard")
+    flags = flags + args.flags
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
         groups = {EVERY_ARM[arm][0]: [jobs[arm, seed].result() for seed in args.seeds] for arm in args.arms}

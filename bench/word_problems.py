@@ -19,6 +19,10 @@ TRAINING = """
     --steps 40 --prompts-per-step 4 --group-size 8 --temperature 0.7 --beta 0 --lr 1e-5 --warmup 5 --rm-lr 5e-5
     --no-rm-judge --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
 """
+HARD = """
+    --steps 80 --prompts-per-step 16 --group-size 4 --temperature 1 --lr 3e-5 --rm-lr 1e-4 --max-new-tokens 24
+    --save-every 10
+"""
 HELD_OUT = 128
 
 
@@ -28,17 +32,27 @@ def truth(reference: str, completion: str) -> bool:
     return len(numbers) == 1 and float(numbers[0]) == float(reference)
 
 
-def is_easy(problem: data.Problem) -> bool:
+def has_small_answer(problem: data.Problem) -> bool:
     answer = float(problem.reference)
-    return len(problem.question) <= 140 and answer.is_integer() and 0 <= answer < 200
+    return answer.is_integer() and 0 <= answer < 200
 
 
-def flags(source: str, folder: Path) -> list[str]:
-    """What every arm gets. The problems and the RM are made in `folder` once, and serve every seed."""
+def choose(source: str, hard: bool) -> list[data.Problem]:
+    """Short problems with small whole answers. If `hard`, two in five have a large or fractional answer instead."""
+    every = data.load_problems(source)
+    easy = list({p.question: p for p in every if len(p.question) <= 140 and has_small_answer(p)}.values())
+    beyond = list({p.question: p for p in every if len(p.question) <= 200 and not has_small_answer(p)}.values())
+    problems = beyond + easy[: len(beyond) * 3 // 2] if hard else easy
+    runtime.rng("word problems").shuffle(problems)
+    return problems
+
+
+def flags(source: str, parent: Path, hard: bool = False) -> list[str]:
+    """What every arm gets. The problems and the RM are made under `parent` once, and serve every seed."""
+    folder = parent / ("hard-word-problems" if hard else "word-problems")
     train, test, labelled, rm = (folder / name for name in ("train.jsonl", "test.jsonl", "labelled.jsonl", "rm"))
     if not rm.exists():
-        problems = list({p.question: p for p in data.load_problems(source) if is_easy(p)}.values())
-        runtime.rng("word problems").shuffle(problems)
+        problems = choose(source, hard)
         storage.write_log(test, map(asdict, problems[:HELD_OUT]))
         storage.write_log(train, map(asdict, problems[HELD_OUT:]))
         sampled = folder / "completions.jsonl"
@@ -47,7 +61,7 @@ def flags(source: str, folder: Path) -> list[str]:
         recipe("train", "--data", labelled, "--model", RM_BASE, "--lr", 1.5e-4, "--batch-size", 32, "--out", rm)
     models = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
     files = ["--data", train, "--eval-data", test, "--rm-data", labelled, "--eval-rule", f"{__file__}:truth"]
-    return [*map(str, models + files), *PROMPTING, *TRAINING.split()]
+    return [*map(str, models + files), *PROMPTING, *TRAINING.split(), *HARD.split() * hard]
 
 
 def recipe(*arguments: object) -> None:
