@@ -3,6 +3,7 @@
     python bench/hacking.py --task hard                        # the paper's figure: the rule, a frozen RM and Cooper
     python bench/hacking.py                                    # a rule with a blind spot, and all five arms
     python bench/hacking.py --real mawps.jsonl --seeds 2 3 4   # a pretrained model; see word_problems.py
+    python bench/hacking.py --real mawps.jsonl --task hard     # the same, with problems that are beyond it
 
 A run's folder is named after all its settings, so only the very same run is ever reused or continued.
 Flags after `--` go to every arm.
