@@ -1,6 +1,11 @@
-"""Write the files that measure an RM with and without the reference; docs/benchmarks.md has the commands.
+"""Write the files that measure an RM with and without the reference. Train and test again on the -blind ones.
 
-python bench/reference_ablation.py LABELLED_FILE FOLDER
+    python bench/reference_ablation.py gsm8k-labelled.jsonl runs/g
+    python verify_rm.py train --model cross-encoder/ms-marco-MiniLM-L6-v2 --data runs/g/train.jsonl --out runs/g/rm \\
+        --epochs 2 --lr 1.2e-4 --batch-size 8 --validation 0
+    python eval.py verifier --data runs/g/test.jsonl --reward-model runs/g/rm
+
+It learns to compare abruptly, after some 100 steps near the peak rate; a shorter or slower run never gets there.
 """
 
 import sys
