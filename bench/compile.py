@@ -15,7 +15,7 @@ import grpo_loss
 
 
 def report(capability: int, dtype: str, training: bool) -> str:
-    kernel = grpo_loss._row_kernel
+    kernel = grpo_loss.row_kernel
     constants = {"VOCAB": 151_936, "BLOCK": grpo_loss.BLOCK, "WANTS_GRAD": training}
     constants |= {} if training else dict.fromkeys(["old_logprobs", "ref_logprobs", "mask"])  # type: ignore[arg-type]
     types = [f"*{dtype}", "*fp32", "*i64", *["*fp32"] * 4, *["fp32"] * 4]

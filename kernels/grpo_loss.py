@@ -222,7 +222,7 @@ def _rows_triton(logits: Tensor, tokens: Tokens, objective: Objective, wants_gra
     block = min(BLOCK, triton.next_power_of_2(vocab))
     settings = 1 / objective.temperature, objective.clip, objective.beta, MAX_LOG_RATIO
     with torch.cuda.device_of(logits):
-        _row_kernel[(rows,)](logits, stats, *tokens, *settings, vocab, block, wants_grad, num_warps=WARPS)
+        row_kernel[(rows,)](logits, stats, *tokens, *settings, vocab, block, wants_grad, num_warps=WARPS)
     return stats.T
 
 
@@ -292,7 +292,7 @@ def _row_kernel_source(
             tl.store(logits + cols, grad.to(logits.dtype.element_ty), mask=cols < VOCAB)
 
 
-_row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
+row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
 
 
 def _neutralise_padding(tokens: Tokens) -> Tokens:
