@@ -145,6 +145,20 @@ def test_a_rule_that_fails_in_mid_run_costs_no_finished_step(train, tmp_path, fa
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
+def test_a_failure_between_the_two_stages_saves_no_half_step(train, tmp_path, monkeypatch):
+    def update_reward_model(run, *arguments, real=cooper.update_reward_model):
+        if run.learners["policy"].counts["updates"] == 2:
+            raise OSError("the device is gone")
+        return real(run, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="the device is gone"):
+        patch.setattr(cooper, "update_reward_model", update_reward_model)
+        train()
+    train("--resume")
+    train(out="whole")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
 def test_the_best_policy_is_rewound_with_the_run(train, tmp_path, monkeypatch):
     scores = iter([0.1, 0.2, 0.3, 0.9, 0.3, 0.3])
     monkeypatch.setattr(cooper, "evaluate", lambda run: ({"eval_accuracy": next(scores)}, []))
