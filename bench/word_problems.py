@@ -20,7 +20,7 @@ TRAINING = """
     --no-rm-judge --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
 """
 HARD = """
-    --steps 80 --prompts-per-step 16 --group-size 4 --temperature 1 --lr 3e-5 --rm-lr 1e-4 --max-new-tokens 24
+    --steps 40 --prompts-per-step 16 --group-size 4 --temperature 1 --lr 3e-5 --rm-lr 1e-4 --max-new-tokens 24
     --save-every 10
 """
 HELD_OUT = 128
@@ -58,7 +58,8 @@ def flags(source: str, parent: Path, hard: bool = False) -> list[str]:
         sampled = folder / "completions.jsonl"
         recipe("collect", "--policy", common.SMALL_MODEL, "--data", train, "--samples", 4, "--out", sampled, *PROMPTING)
         recipe("label", "--data", sampled, "--out", labelled)
-        recipe("train", "--data", labelled, "--model", RM_BASE, "--lr", 1.5e-4, "--batch-size", 32, "--out", rm)
+        fitting = ["--lr", 1.5e-4, "--batch-size", 32, "--epochs", 1 if hard else 3]  # one epoch leaves holes
+        recipe("train", "--data", labelled, "--model", RM_BASE, *fitting, "--out", rm)
     models = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
     files = ["--data", train, "--eval-data", test, "--rm-data", labelled, "--eval-rule", f"{__file__}:truth"]
     return [*map(str, models + files), *PROMPTING, *TRAINING.split(), *HARD.split() * hard]
