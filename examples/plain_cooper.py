@@ -1,7 +1,7 @@
 """Cooper (arXiv 2508.05613) on one page: the paper's method and nothing else. Copy it and change it.
 
     python examples/plain_cooper.py "$(python toy.py hard)" --reward static    # the frozen RM is hacked
-    python examples/plain_cooper.py "$(python toy.py hard)" --reward cooper    # the same RM, retrained, mostly holds
+    python examples/plain_cooper.py "$(python toy.py hard)" --reward cooper    # retrained, it keeps the accuracy up
 
 The folder holds policy/, a trained reward_model/, and train.jsonl and test.jsonl with a question and a reference on
 each line. In shapes, B counts completions, P is the prompts' length, T the completions', and V the vocabulary.
