@@ -172,6 +172,7 @@ def test_a_completion_with_no_answer_is_surely_wrong(text):
         ("0.5", "Some 50% would", True),
         ("14", "There would be fourteen of them", True),
         ("14", "XIV it would be", True),
+        ("Kyiv", "Kyiv, which", False),
         ("Kyiv", "Of all the cities that come to mind, Kyiv is the one which", False),
         ("x + 1", "One more than x", True),
     ],
