@@ -7,10 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import common
+import torch
 
 import data
 import runtime
 import storage
+import verify_rm
 
 RM_BASE, ASSISTANT = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: {question}\nA:"
@@ -20,15 +22,17 @@ TRAINING = """
     --no-rm-judge --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
 """
 HARD = """
-    --steps 40 --prompts-per-step 16 --group-size 4 --temperature 1 --lr 3e-5 --rm-lr 1e-4 --max-new-tokens 24
-    --save-every 10
+    --prompts-per-step 32 --group-size 4 --lr 2e-5 --rm-lr 1e-4 --micro-batch-tokens 4096
+    --eval-every 10 --save-every 10
 """
+HARD_RM_ACCURACY = 0.8  # a fully fitted RM is not hacked in 40 steps
 HELD_OUT = 128
+NUMBER = r"-?\d+(?:\.\d+)?"
 
 
 def truth(reference: str, completion: str) -> bool:
     """The one number after the last "=", or with no "=" the only number. It grades, and never trains."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", completion.rpartition("=")[2].replace(",", ""))
+    numbers = re.findall(NUMBER, completion.rpartition("=")[2].replace(",", ""))
     return len(numbers) == 1 and float(numbers[0]) == float(reference)
 
 
@@ -37,12 +41,25 @@ def has_small_answer(problem: data.Problem) -> bool:
     return answer.is_integer() and 0 <= answer < 200
 
 
+def takes_one_step(problem: data.Problem) -> bool:
+    """Two numbers, and their sum, difference, product or quotient, all whole and under 100."""
+    numbers = sorted(map(float, re.findall(NUMBER, problem.question.replace(",", ""))))
+    if len(numbers) != 2 or 0 in numbers:
+        return False
+    (b, a), answer = numbers, float(problem.reference)
+    return answer in (a + b, a - b, a * b, a / b) and all(x.is_integer() and x < 100 for x in (a, b, answer))
+
+
 def choose(source: str, hard: bool) -> list[data.Problem]:
-    """Short problems with small whole answers. If `hard`, two in five have a large or fractional answer instead."""
-    every = data.load_problems(source)
-    easy = list({p.question: p for p in every if len(p.question) <= 140 and has_small_answer(p)}.values())
-    beyond = list({p.question: p for p in every if len(p.question) <= 200 and not has_small_answer(p)}.values())
-    problems = beyond + easy[: len(beyond) * 3 // 2] if hard else easy
+    """Short problems with small whole answers. If `hard`, three in four take one step, and the rest are far harder."""
+    every = list({p.question: p for p in data.load_problems(source)}.values())
+    if hard:
+        short = [p for p in every if len(p.question) <= 160]
+        easy = [p for p in short if takes_one_step(p)]
+        beyond = [p for p in short if not has_small_answer(p)]
+        problems = easy + runtime.rng("beyond").sample(beyond, len(easy) // 3)
+    else:
+        problems = [p for p in every if len(p.question) <= 140 and has_small_answer(p)]
     runtime.rng("word problems").shuffle(problems)
     return problems
 
@@ -58,11 +75,33 @@ def flags(source: str, parent: Path, hard: bool = False) -> list[str]:
         sampled = folder / "completions.jsonl"
         recipe("collect", "--policy", common.SMALL_MODEL, "--data", train, "--samples", 4, "--out", sampled, *PROMPTING)
         recipe("label", "--data", sampled, "--out", labelled)
-        fitting = ["--lr", 1.5e-4, "--batch-size", 32, "--epochs", 1 if hard else 3]  # one epoch leaves holes
-        recipe("train", "--data", labelled, "--model", RM_BASE, *fitting, "--out", rm)
+        if hard:
+            fit_partly(labelled, rm)
+        else:
+            recipe("train", "--data", labelled, "--model", RM_BASE, "--lr", 1.5e-4, "--batch-size", 32, "--out", rm)
     models = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
     files = ["--data", train, "--eval-data", test, "--rm-data", labelled, "--eval-rule", f"{__file__}:truth"]
     return [*map(str, models + files), *PROMPTING, *TRAINING.split(), *HARD.split() * hard]
+
+
+def fit_partly(labelled: Path, out: Path) -> None:
+    """Stop at HARD_RM_ACCURACY on right and on wrong answers alike. Few are right, so batches take half of each."""
+    training, validation = map(by_label, data.split_by_question(data.load_examples(str(labelled)), 0.2, seed=0))
+    torch.manual_seed(0)
+    rng = runtime.rng("word problems")
+    rm = verify_rm.RewardModel.load(RM_BASE, new_head=True)
+    learner = runtime.Learner(rm.model, lr=1e-4, warmup=5)
+    for step in runtime.progress(range(1, 301), "reward model"):
+        batch = [example for kind in training for example in rng.choices(kind, k=8)]
+        learner.step(verify_rm.cross_entropy_backward(rm, batch, len(batch)).item())
+        if step % 10 == 0 and all(rm.accuracy(kind) >= HARD_RM_ACCURACY for kind in validation):
+            storage.export(rm.model, rm.tokenizer, out)
+            return
+    raise ValueError(f"the reward model did not reach {HARD_RM_ACCURACY:.0%} on {labelled}")
+
+
+def by_label(examples: list[data.Example]) -> list[list[data.Example]]:
+    return [[example for example in examples if example.label == label] for label in (True, False)]
 
 
 def recipe(*arguments: object) -> None:
