@@ -116,6 +116,7 @@ def update_policy(
     work = list(zip(groups, advantages.tolist(), strict=True))
     if objective.beta == 0:  # then a tied group has no gradient at all
         work = [(group, scores) for group, scores in work if any(scores)]
+    kept_tokens = runtime.total(sum(len(c) for group, _ in work for c in group.completions))
 
     ref_logprobs: dict[int, Tensor] = {}  # by micro-batch; every pass cuts the same ones
     old_logprobs: dict[int, Tensor] = {}
@@ -138,7 +139,7 @@ def update_policy(
             old_logprobs.setdefault(i, out.logprobs)  # the first pass is on-policy: it is the old policy
             sums += torch.stack([out.loss.detach(), out.kl, out.entropy, out.clip_share])
         loss, kl, entropy, clip_share = runtime.total(sums)
-        history.append([loss, kl, entropy, clip_share, learner.step(loss)])
+        history.append([loss, kl, entropy * num_tokens / max(kept_tokens, 1), clip_share, learner.step(loss)])
     names = "loss", "kl", "entropy", "clip_share", "grad_norm"
     return dict(zip(names, torch.tensor(history).mean(0).tolist(), strict=True))
 

@@ -77,6 +77,14 @@ def test_each_prompt_runs_once_and_tied_groups_not_at_all():
     assert seen == [49, 2, 2, 2]
 
 
+def test_entropy_is_the_mean_over_the_groups_that_ran():
+    lm = make_lm()
+    groups = [sampler.Group([1, 4], [[5, 0]] * 3, [], []), sampler.Group([2], [[6, 6, 0]] * 3, [], [])]
+    stats = grpo.update_policy(lm, None, KeepGradients(lm.model), groups, ADVANTAGES[:2], Objective(beta=0), 60)
+    expected = torch.distributions.Categorical(logits=plain_logits(lm, [1, 4, 5])[1:]).entropy().mean()
+    assert stats["entropy"] == pytest.approx(expected.item(), rel=1e-4)
+
+
 def test_bf16_compute_stays_close_and_starts_at_zero_kl(monkeypatch):
     lm, reference = make_lm(initializer_range=0.1), make_lm(initializer_range=0.1)
     monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.bfloat16)
