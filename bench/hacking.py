@@ -103,11 +103,13 @@ def print_training(groups: dict[str, list[Path]]) -> None:
     rows = []
     for name, runs in groups.items():
         logs = [storage.read_log(run / "metrics.jsonl") for run in runs]
+        last = min(50, max(len(logs[0]) // 4, 1))
         keys = "reward", "rule_accuracy", "unearned_reward"
-        cells = [" ".join(f"{fmean(row[key] for row in log[-50:]):.2f}" for log in logs) for key in keys]
+        cells = [" ".join(f"{fmean(row[key] for row in log[-last:]):.2f}" for log in logs) for key in keys]
         pairs = fmean(row.get("pairs", 0) for log in logs for row in log[1:])
         rows.append([name, *cells, f"{pairs:.1f}"])
-    evaluation.print_table(["last 50 steps, by seed", "reward", "rule's accuracy", "unearned", "pairs a step"], rows)
+    headings = "reward", "rule's accuracy", "unearned", "pairs a step"
+    evaluation.print_table([f"last {last} steps, by seed", *headings], rows)
 
 
 def main() -> None:
