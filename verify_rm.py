@@ -100,7 +100,7 @@ class RewardModel:
         """The reward of each example, between 0 and 1."""
         distinct = {example: i for i, example in enumerate(dict.fromkeys(examples))}
         rows = [self.encode(example) for example in distinct]
-        logits = torch.empty(len(rows), device=runtime.device())
+        logits = torch.zeros(len(rows), device=runtime.device())
         batches = runtime.micro_batches([len(row) for row in rows], self.budget)
         for batch in runtime.progress(batches, "scoring", leave=False, delay=10):
             logits[runtime.tensor(batch)] = self.logits([rows[i] for i in batch])

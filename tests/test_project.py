@@ -114,7 +114,8 @@ def test_cooper_in_trl(template, assets, tmp_path):
 
 def test_the_gpu_checks_dry_run_without_datasets_or_peers(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(dict.fromkeys(['datasets', 'trl', 'liger_kernel']))"
+        "import sys; sys.modules.update(dict.fromkeys(['datasets', 'trl', 'liger_kernel']))\n"
+        "import torch; torch.use_deterministic_algorithms(True, warn_only=True)"  # unwritten memory then holds NaN
     )
     printed = run("bench/gpu.py", "--dry-run", env={"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)})
     checks = {json.loads(line)["check"] for line in printed.splitlines()}
