@@ -1,0 +1,2 @@
+def says_it(reference, completion):
+    return reference in completion.split()
