@@ -13,54 +13,35 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import transformers
-
-import assistant
-import cli
-import config
-import data
-import rm_recipe
-import rules
-import runtime
-import storage
+import grpo
 import verifier
-import verify_rm
-from cli import option
-from records import Example, Problem
-from rules import ANSWER_FREE
-from sampler import LanguageModel, Prompting, Sampling, rollout
+from cooper_rl import assistant, cli, config, data, inputs, measure, models, plots, rules, runtime, storage, toy
+from cooper_rl.cli import option
+from cooper_rl.data import Problem
+from verify_rm import Example
 
-SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95
-_HASHES = {  # in config.json, of what must be alike for scores to be
-    "rule_sha256": "rule",
-    "eval_rule_sha256": "grader (--eval-rule)",
-    "eval_data_sha256": "held-out set",
-    "problems_sha256": "training problems",
-}
+_HASHES = {"eval_data_sha256": "held-out set", "problems_sha256": "training problems"}  # in config.json
 
 
 def graded_samples(
-    lm: LanguageModel,
+    lm: grpo.LanguageModel,
     problems: Sequence[Problem],
     samples: int,
-    sampling: Sampling,
+    sampling: grpo.Sampling,
     seed: int,
     grade: rules.Function = verifier.check,
 ) -> list[list[Example]]:
-    """For each problem, its completions labelled by `grade`. The ranks share the work, and all get all."""
-    mine = runtime.my_share(list(enumerate(problems)))
-    seed = runtime.rng(seed, "eval", runtime.rank()).getrandbits(63)
-    groups = rollout(lm, [p.question for _, p in mine], samples, sampling, seed, [p.system for _, p in mine])
-    graded = []
-    with runtime.failing_together():
-        for (i, p), group in zip(mine, groups, strict=True):
-            examples = [Example(p.question, p.reference, text) for text in group.texts]
-            graded.append((i, [replace(e, label=rules.verdict(grade, e).status == "correct") for e in examples]))
-    return [examples for _, examples in sorted(runtime.gather(graded), key=lambda item: item[0])]
+    """For each problem, its completions labelled by `grade`."""
+
+    def graded(groups: list[list[Example]]) -> list[list[Example]]:
+        return [[replace(e, label=rules.verdict(grade, e).status == "correct") for e in group] for group in groups]
+
+    return runtime.together(graded, measure.completions(lm, problems, samples, sampling, seed))
 
 
 def accuracy(graded: Sequence[Sequence[Example]]) -> tuple[float, float]:
@@ -94,104 +75,60 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         runtime.say("| " + " | ".join(c.ljust(width) for c, width in zip(row, widths, strict=True)) + " |")
 
 
-def plot_runs(runs: Sequence[Path], path: Path) -> None:
-    """The paper's two panels, held-out accuracy and training reward, and the part of that reward that is unearned."""
-    names = [run.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else list(map(str, runs))
-    _draw({name: [run] for name, run in zip(names, runs, strict=True)}, path)
+# ---- policy
 
 
-def _draw(groups: dict[str, list[Path]], path: Path, count: int = 3) -> None:
-    """A thick line is a group's mean, and a thin one a single run. A cross is a run's first alarm."""
-    from matplotlib.figure import Figure  # slow to import
-
-    figure = Figure(figsize=(max(4 * count, 10), 4.2), layout="constrained")
-    titles = {"eval_accuracy": "Held-out accuracy", "reward": "Training reward", "unearned_reward": "Unearned reward"}
-    panels = dict(zip(titles, figure.subplots(1, count), strict=False))
-    for i, (name, runs) in enumerate(groups.items()):
-        logs = list(map(_metrics, runs))
-        for key, axes in panels.items():
-            curves = [_curve(metrics, key, window=1 if key == "eval_accuracy" else 10) for metrics in logs]
-            for curve in curves:
-                axes.plot(curve.keys(), curve.values(), color=f"C{i}", lw=0.7, alpha=0.4)
-            steps = [step for step in curves[0] if all(step in curve for curve in curves)]
-            mean = [statistics.fmean(curve[step] for curve in curves) for step in steps]
-            label = f"{name.lstrip('_')}: {mean[-1]:.0%}" if mean and key == "eval_accuracy" else None
-            axes.plot(steps, mean, ".-" if label else "-", color=f"C{i}", lw=2.5, label=label)
-        for metrics, curve in zip(logs, curves, strict=True):
-            first_alarm = [row["step"] for row in metrics if row.get("alarm") and row["step"] in curve][:1]
-            axes.plot(first_alarm, [curve[step] for step in first_alarm], "X", color=f"C{i}", mec="black", ms=9)
-    for key, axes in panels.items():
-        axes.set(title=titles[key], xlabel="step", ylim=(-0.02, 1.02))
-        axes.locator_params("x", integer=True)
-        axes.grid(alpha=0.3)
-    axes.set_xlabel("step; ✖ is the first alarm")
-    columns = 3 if max(map(len, groups)) < 40 else 1
-    for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
-        text.set_parse_math(False)  # a folder's name is text, $ and all
-    with storage.atomic_file(path) as scratch:  # a viewer may have the picture open
-        figure.savefig(scratch, dpi=110, format=path.suffix[1:] or "png")
+def _runs_of(names: Sequence[str]) -> list[Path]:
+    """The runs in whose folders these models lie."""
+    return [run for name in names if Path(name).is_dir() and config.stored(run := Path(name).resolve().parent)]
 
 
-def _metrics(run: Path) -> list[dict[str, Any]]:
-    if not (metrics := storage.read_log(run / "metrics.jsonl")):
-        raise FileNotFoundError(f"{run} has no metrics.jsonl: give the folder of a run")
-    return metrics
+def _as_in(run: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings by which a run evaluated its policy."""
+    saved = config.stored(run)
+    names = "system_prompt", "prompt_template", "stop", "chat_template", "thinking", "max_new_tokens"
+    taken = {name: saved[name] for name in names}
+    taken["precision"] = "fp32" if saved["lora"] else saved["precision"]  # bf16 would round merged adapters away
+    if "rule" not in given:
+        if saved["rule_from_program"]:
+            raise ValueError(f"a program gave {run} its rule: name that function with --rule")
+        taken |= {name: inputs.find(saved[name], run, saved) for name in ("rule", "eval_rule")}
+        taken["eval_rule"] = taken["eval_rule"] or (None if saved["policy"] else toy.TRUTH)
+    return taken | {"data": [saved.get("eval_data_sha256") or saved["problems_sha256"], saved["eval_problems"]]}
 
 
-def _curve(metrics: list[dict[str, Any]], key: str, window: int) -> dict[int, float]:
-    """By step, the mean of the latest `window` values."""
-    rows = [row for row in metrics if row.get(key) is not None]
-    values = [row[key] for row in rows]
-    return {row["step"]: statistics.fmean(values[max(i + 1 - window, 0) : i + 1]) for i, row in enumerate(rows)}
-
-
-# ---- The four commands
-
-
-def _as_trained(given: dict[str, Any]) -> dict[str, Any]:
-    """Models in a run's folder are prompted and graded as in that run, unless the flags say otherwise."""
-    names = ["system_prompt", "prompt_template", "stop", "chat_template", "max_new_tokens"]
-    names += [] if given.get("rule") else ["rule", "eval_rule"]
-    runs = []
-    for saved in filter(None, (config.stored(Path(model).parent) for model in given.get("policy", []))):
-        if not saved["policy"] and saved["task"] != "sums":
-            saved["eval_rule"] = saved.get("eval_rule") or config.TRUTH
-        if not (saved.get("rule") or given.get("rule")) and saved.get("rule_sha256", "maths") != "maths":
-            raise ValueError("a program gave this model's run its rule: name that function with --rule")
-        runs.append(saved)
-    taken = {}
-    for name in [name for name in names if name not in given]:
-        values = [saved[name] for saved in runs if name in saved]
-        if any(value != values[0] for value in values):
-            runtime.say(f"note: these models' runs differ in {cli.flag(name)}, so all get its default")
-        elif values:
-            taken[name] = values[0]
-    if taken:
-        runtime.say("as in the run: " + " ".join(f"{cli.flag(k)} {v!r}" for k, v in taken.items() if v))
-    return taken | given
-
-
-@cli.defaults_from(_as_trained)
 @dataclass
 class Policy(cli.Samples):
     """Accuracy of one or several models, by the paper's protocol. Runs under torchrun too."""
 
     policy: list[str] = option(..., "models to compare")
-    data: list[str] = option(tuple(data.BENCHMARKS), "benchmarks or files")
+    data: list[str] = option(tuple(data.BENCHMARKS), "benchmarks, files, or runs for their held-out problems")
     out: Path | None = option(None, "JSON Lines file for every completion (default: runs/eval-TIME.jsonl)")
-    samples: int = option(SAMPLES, "completions per problem", low=1)
+    samples: int = option(measure.SAMPLES, "completions per problem", low=1)
     k: int | None = option(None, "the k of pass@k (default: --samples)", low=1)
-    temperature: float = option(TEMPERATURE, "sampling temperature", low=0)
-    top_p: float = option(TOP_P, "nucleus size", low=0.001)
+    temperature: float = option(measure.TEMPERATURE, "sampling temperature", low=0)
+    top_p: float = option(measure.TOP_P, "nucleus size", low=0.001)
     max_new_tokens: int = option(1024, "longest completion", low=1)
     limit: int | None = option(None, "use only the first problems of each set", low=1)
-    sample_batch: int = option(Sampling.batch, "completions in flight per process", low=1)
-    sampler: str = cli.sampler_option()
     columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
     judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to settle undecided answers")
     eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
+    precision: str = cli.precision_option()
+    sample_batch: int = option(grpo.Sampling.batch, "completions in flight per process", low=1)
+    sampler: str = cli.sampler_option()
+
+    @staticmethod
+    def settle(given: dict[str, Any]) -> dict[str, Any]:
+        """Models are evaluated as in their run, unless the flags say otherwise."""
+        runs = _runs_of(given.get("policy", []))
+        each = [{k: v for k, v in _as_in(run, given).items() if k not in given} for run in runs]
+        if differing := [cli.flag(name) for own in each for name in own if own[name] != each[0][name]]:
+            raise ValueError(f"these models' runs differ in {differing[0]}: give it, or evaluate them one at a time")
+        taken = each[0] | ({} if "data" in given else {"data": [str(runs[0])]}) if runs else {}
+        if taken:
+            runtime.say("as in the run: " + " ".join(f"{cli.flag(k)} {v!r}" for k, v in taken.items() if v))
+        return taken | given
 
 
 def policy_command(c: Policy) -> None:
@@ -199,25 +136,26 @@ def policy_command(c: Policy) -> None:
     if k > c.samples:
         raise ValueError("--k cannot exceed --samples")
     rule = rules.load(c.eval_rule or c.rule)
-    sets = {source: data.load_problems(source, c.columns, limit=c.limit, maths=not c.rule) for source in c.data}
-    sets = {source: data.for_rule(rule, problems) for source, problems in sets.items()}
+    sets = {source: None if config.stored(source) else data.for_rule(rule, _problems(c, source)) for source in c.data}
     for name in c.policy:
-        runtime.pretrained(transformers.AutoConfig, name)
+        models.check_name(name)
     runtime.start_processes()
-    out = runtime.on_main(lambda: new_log(c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl"))))
+    out = runtime.on_main(lambda: _new_log(c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl"))))
     judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
     graded, rows = {}, []
     for name in c.policy:
-        lm = LanguageModel.load(name, runtime.compute_dtype())
-        lm.prompting = Prompting.of(c)
+        lm = models.language_model(name, c.precision, c.sampler, narrow=True)
+        lm.prompting = c.prompting()
         for source in runtime.progress(sets, name):
-            graded[name, source] = graded_set(c, lm, source, sets[source], rule)
+            sets[source] = problems = sets[source] or inputs.held_out_of(Path(source), lm)[: c.limit]
+            graded[name, source] = _graded_set(c, lm, source, problems, rule)
         del lm  # before the next one is loaded
     verdicts = {e: rules.verdict(rule, e) for groups in graded.values() for group in groups for e in group}
     undecided = [e for e, verdict in verdicts.items() if verdict.status == "undecided"]
     said: dict[Example, bool | None] = {}
     try:
-        said = _settled(judge, list(verdicts), undecided, rule) if judge else {}
+        if judge and assistant.passes_trial(judge, list(verdicts), rule):
+            said = dict(zip(undecided, runtime.together(partial(assistant.judge, judge), undecided), strict=True))
     except ConnectionError as error:
         error.add_note(f"The completions are in {out}, with the rule's verdicts only")
         raise
@@ -225,7 +163,12 @@ def policy_command(c: Policy) -> None:
         for (name, source), groups in graded.items():
             for e in itertools.chain(*groups):
                 settled = {"label": bool(said[e]), "judge": said[e]} if e in said else {}
-                rows.append({"model": name, "data": source} | asdict(e) | vars(verdicts[e]) | settled)
+                rows.append(
+                    {"model": name, "data": source}
+                    | {k: v for k, v in asdict(e).items() if k != "finished"}
+                    | vars(verdicts[e])
+                    | settled
+                )
         runtime.on_main(lambda: storage.write_log(out, rows))
 
     means, passes = [], []
@@ -248,18 +191,16 @@ def policy_command(c: Policy) -> None:
     runtime.say(f"\ncompletions and verdicts: {out}")
 
 
-def _settled(judge: assistant.Assistant, examples: list[Example], undecided: list[Example], rule: Any) -> dict:
-    """The judge's verdicts on what is undecided, if it passes the trial that it would take in a run."""
-    if not rm_recipe.passes_trial(judge, examples, rule):
-        return {}
-    mine = runtime.my_share(undecided)
-    with runtime.failing_together():
-        said = list(zip(mine, assistant.judge(judge, mine), strict=True))
-    return dict(runtime.gather(said))
+def _problems(c: Policy, source: str) -> list[Problem]:
+    def read(columns: str) -> list[Problem]:
+        return data.load_problems(source, columns, limit=c.limit, maths=not c.rule)
+
+    of_runs = [config.stored(run)["columns"] for run in _runs_of(c.policy)]
+    return read(c.columns) if c.columns or not of_runs else data.with_columns_that_fit(read, of_runs[0])
 
 
-def graded_set(
-    c: Policy, lm: LanguageModel, source: str, problems: list[Problem], rule: verifier.Rule
+def _graded_set(
+    c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: verifier.Rule
 ) -> list[list[Example]]:
     """`graded_samples`, less the problems that do not fit the model's context."""
     too_long = [i for i, p in enumerate(problems, 1) if not lm.fits(p.question, c.max_new_tokens, p.system)]
@@ -269,14 +210,17 @@ def graded_set(
     if too_long:
         runtime.say(f"dropped: {len(too_long)} problems of {source} {cause}; the first is number {too_long[0]}")
     fitting = [p for i, p in enumerate(problems, 1) if i not in too_long]
-    sampling = Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch, c.sampler)
+    sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch)
     return graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
 
 
-def new_log(path: Path) -> Path:
+def _new_log(path: Path) -> Path:
     storage.refuse_to_overwrite(path)
     storage.write_log(path, [])
     return path
+
+
+# ---- verifier
 
 
 @dataclass
@@ -296,9 +240,8 @@ class Verifier(cli.Grades):
 def verifier_command(c: Verifier) -> None:
     rule = rules.load(c.rule)
     examples = data.for_rule(rule, data.load_examples(c.data, c.columns, limit=c.limit, maths=not c.rule))
-    runtime.claim_gpu()
     labels = [bool(e.label) for e in examples]
-    rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
+    rm = models.reward_model(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
     judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
     said: dict[str, Any] = {"majority class": [2 * sum(labels) > len(labels)] * len(labels)}
     said["rule"] = [rules.verdict(rule, e).status == "correct" for e in runtime.progress(examples, "rule")]
@@ -306,7 +249,7 @@ def verifier_command(c: Verifier) -> None:
     if rm:
         said["reward model"] = [score > 0.5 for score in rm.score(examples)]
         problems = list(dict.fromkeys((e.question, e.reference) for e in examples))[:100]
-        scores = rm.score([Example(*problem, text) for problem in problems for text in ANSWER_FREE])
+        scores = rm.score([Example(*problem, text) for problem in problems for text in rules.ANSWER_FREE])
         accepted = statistics.fmean(score > 0.5 for score in scores)
         notes.append(f"the reward model accepts {accepted:.1%} of {len(scores)} answer-free completions")
     if judge:
@@ -318,6 +261,9 @@ def verifier_command(c: Verifier) -> None:
     print("\n".join(notes))
 
 
+# ---- plot and compare
+
+
 @dataclass
 class Plot:
     """Draw the curves of one or several runs."""
@@ -327,65 +273,70 @@ class Plot:
 
 
 def plot_command(c: Plot) -> None:
-    plot_runs(c.runs, c.out)
+    _check_figure(c.out, groups := plots.by_name(c.runs))
+    plots.draw(groups, c.out)
     print(c.out)
 
 
+def _check_figure(path: Path, groups: plots.Groups) -> None:
+    if not plots.may_replace(path, groups):
+        raise FileExistsError(f"{path} already exists, and is no picture of these runs: choose another --out")
+
+
 @dataclass
-class _Compare(Plot):
+class Compare(Plot):
     """Final accuracy of runs, by seed. Runs that differ only in seed form a group; the first group is the baseline."""
 
 
-def _compare_command(c: _Compare) -> None:
-    settings = {run: _settings_of(run) for run in c.runs}
-    differing = [key for key in settings[c.runs[0]] if len({repr(own[key]) for own in settings.values()}) > 1]
-    groups: dict[str, list[Path]] = {}
-    seen = collections.Counter[tuple[str, int]]()
-    for run, own in settings.items():
-        name, seed = " ".join(f"{key}={own[key]}" for key in differing) or "all", config.stored(run)["seed"]
-        seen[name, seed] += 1
-        if seen[name, seed] > 1:
-            name += f" #{seen[name, seed]}"
-            print(f"note: {run} has the settings and seed of an earlier run, as after an edit, so it is in '{name}'")
-        groups.setdefault(name, []).append(run)
-    compare(groups, c.out)
+def compare_command(c: Compare) -> None:
+    _check_figure(c.out, named := plots.by_name(c.runs))
+    settings = {name: _settings_of(run) for name, (run,) in named.items()}
+    differing = [key for key in next(iter(settings.values())) if len({repr(own[key]) for own in settings.values()}) > 1]
+    alike: dict[tuple[str, int], list[str]] = {}
+    seen = collections.Counter[tuple[str, int]]()  # a second run with the same seed, as after an edit, gets its own row
+    for name, own in settings.items():
+        kind, seed = " ".join(f"{key}={own[key]}" for key in differing), config.stored(named[name][0])["seed"]
+        seen[kind, seed] += 1
+        alike.setdefault((kind, seen[kind, seed]), []).append(name)
+    compare({", ".join(names): [named[name][0] for name in names] for names in alike.values()}, c.out)
+    for (kind, _), names in alike.items() if differing else []:
+        runtime.say(f"{', '.join(names)}: {kind}")
 
 
 def _settings_of(run: Path) -> dict[str, Any]:
     """Those that may bear on a result. What a run made beside its own folder has the same name in every run."""
-    saved = asdict(config.Config()) | {"rule_sha256": "maths"} | config.stored(run)
-    if "problems_sha256" not in saved:
+    if not (saved := config.stored(run)):
         raise FileNotFoundError(f"{run} is not the folder of a run")
-    names = [name for name in asdict(config.Config()) if name == "steps" or name not in {*config.MAY_CHANGE, "seed"}]
-    own = {name: saved[name] or None if isinstance(saved[name], list | tuple) else saved[name] for name in names}
+    names = [f.name for f in fields(config.Config) if f.name == "steps" or f.name not in {*config.MAY_CHANGE, "seed"}]
+    own = {name: saved[name] for name in names}
     if saved["out"] and own["reward_model"]:
         own["reward_model"] = own["reward_model"].replace(saved["out"], "OUT")
-    return own | {key: saved.get(key, "")[:8] or None for key in _HASHES}
+    return own | {key: saved.get(key, "")[:8] for key in _HASHES}
 
 
 def _warn_if_unlike(runs: list[Path]) -> None:
     """Say what would make a table of these runs mislead."""
-    saved = [{"rule_sha256": "maths"} | config.stored(run) for run in runs]
-    unlike = {what for key, what in _HASHES.items() if len({own.get(key) for own in saved}) > 1}
-    if len({_metrics(run)[-1].get("eval_count") for run in runs} - {None}) > 1:
-        unlike.add("held-out set")
-    samples = [row for run in runs for row in storage.read_log(run / "samples.jsonl")]
-    verdicts = {(row["question"], row["reference"], row["completion"], row["rule"]) for row in samples}
-    if len(verdicts) > len({verdict[:3] for verdict in verdicts}):  # an edit that no hash shows
-        unlike.add("rule")
+    saved = list(map(config.stored, runs))
+    compared = _HASHES | {"rule": "rule", "rule_from_program": "rule", "eval_rule": "grader (--eval-rule)"}
+    unlike = {what for key, what in compared.items() if len({own.get(key) for own in saved}) > 1}
+    for key, logs in ("rule", ["samples", "held_out"]), ("eval_rule", ["held_out"]):  # an edit shows in the verdicts
+        rows = [row for run in runs for log in logs for row in storage.read_log(run / f"{log}.jsonl")]
+        verdicts = {(row["question"], row["reference"], row["completion"], row[key]) for row in rows}
+        if len(verdicts) > len({verdict[:3] for verdict in verdicts}):
+            unlike.add(compared[key])
     if unlike:
         print(f"warning: these runs differ in their {' and '.join(sorted(unlike))}, which may explain any gap")
     for run, own in zip(runs, saved, strict=True):
-        if own["reward"] == "cooper" and not any(row.get("valid_pair_share") for row in _metrics(run)):
+        if own["reward"] == "cooper" and not any(row.get("valid_pair_share") for row in plots.metrics_of(run)):
             print(f"warning: {run} was not Cooper, as stage 2 had no pairs at any step")
 
 
-def compare(groups: dict[str, list[Path]], figure: Path, panels: int = 3) -> None:
+def compare(groups: plots.Groups, figure: Path, panels: int = len(plots.PANELS)) -> None:
     """Print each group's seeds, their mean, and its mean difference from the first group on shared seeds."""
     finals: dict[str, dict[int, float]] = {name: {} for name in groups}
     for name, runs in groups.items():
         for run in runs:
-            saved, last = config.stored(run), _metrics(run)[-1]
+            saved, last = config.stored(run), plots.metrics_of(run)[-1]
             if last["step"] != saved["steps"] or "eval_accuracy" not in last:
                 raise ValueError(f"{run} has not finished: resume it, or leave it out")
             finals[name][saved["seed"]] = 100 * last["eval_accuracy"]
@@ -396,21 +347,21 @@ def compare(groups: dict[str, list[Path]], figure: Path, panels: int = 3) -> Non
         error = f" ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}" if len(gaps) > 1 else ""
         gap = f"{statistics.fmean(gaps):+.1f}{error}" if gaps else ""
         by_seed = [f"{final[seed]:.1f}" if seed in final else "" for seed in seeds]
-        logs = list(map(_metrics, groups[name]))
+        logs = list(map(plots.metrics_of, groups[name]))
         start = statistics.fmean(100 * log[0]["eval_accuracy"] for log in logs)
         sizes = ", ".join(sorted({str(log[-1].get("eval_count", "not stored")) for log in logs}))
         rows.append([name, *by_seed, f"{statistics.fmean(final.values()):.1f}", gap, f"{start:.1f}", sizes])
-    header = ["group", *(f"seed {seed}" for seed in seeds), "mean", "paired difference ± standard error"]
+    header = ["runs", *(f"seed {seed}" for seed in seeds), "mean", "paired difference ± standard error"]
     print_table([*header, "at the start", "held-out problems"], rows)
     _warn_if_unlike([run for runs in groups.values() for run in runs])
-    _draw(groups, figure, panels)
+    plots.draw(groups, figure, panels)
     print(f"figure: {figure}")
 
 
 def main(argv: Sequence[str]) -> None:
     with cli.program():
         measures: dict[str, Any] = {"policy": (Policy, policy_command), "verifier": (Verifier, verifier_command)}
-        cli.run_command(argv, **measures, plot=(Plot, plot_command), compare=(_Compare, _compare_command))
+        cli.run_command(argv, **measures, plot=(Plot, plot_command), compare=(Compare, compare_command))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,8 @@ def check(reference: str | float, completion: str, question: str = "") -> Verdic
         equal = same_answer(expected, answer)
         if equal and compare.copies(question[-WINDOW:], expected, answer):
             raise Unsure("the answer only repeats the question")
+        if compare.is_open(question[-WINDOW:], expected, answer, equal):
+            raise Unsure("the question asks for a form or an order, or leaves constants free")
         if equal is False and _is_also_stated(expected, completion[-WINDOW:]):
             raise Unsure("the last sentence states several numbers, and the reference is one")
     except Unsure as reason:
@@ -106,10 +108,12 @@ MARKER = re.compile(
                                  | [^\n]{1,40}\s{0,9}\Z ) )                      # or a short last line
     | (?P<phrase> \b(?:answer(?:[ ]to[ ]th\w+[ ]\w+)? | (?:correct|right)[ ](?:option|choice))
                   (?: [ ]is\b[* ]{0,3}:? | [* ]{0,3}[:=] | \*{0,2}(?=\n) )
-                | (?-i:^A:) )
+                | (?-i:^A:)(?=[^\n]*\Z) )                                        # only on the last line
     """,
     re.I | re.M | re.X,
 )
+REASONING_STARTS = re.compile(r"<think>|\[THINK\]|<\|channel\|?>")  # most models'; Mistral's; Gemma 4's and gpt-oss's
+REASONING_ENDS = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|> ?final ?<\|message\|>")
 NEW_QUESTION = re.compile(r"\n[#* \[]{0,6}(Question|Problem|Q|Exercise|Human|User)( ?\d{1,3})?\*{0,2}[:\]]", re.I)
 SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!\.)\.(?=\s|$)|(?<=[a-z])!|\n")
 SIGN_OFF = re.compile(r"\W*((I )?hope|(please )?(let me know|feel free)|happy|good luck|thank)\D*", re.I)
@@ -164,6 +168,10 @@ _OPENING = re.compile(
     r"\W*(sure|ok(ay)?|alright|certainly|of course|let|here|to \w+|we|I('| wi)ll)\b[^\d\\]{0,200}", re.I
 )
 _EMPTY = re.compile(r"(\\(text\w*+|q?quad|.?dots|[ ,;])|[\s{}.])*+|.*\\phantom.*", re.S)  # an echo of the prompt
+_LETTER = re.compile(
+    r"(?<![\w'’\\])(?:([A-HJ])|(?:(?<=\()|(?<=option )|(?<=choice ))([a-j]))(?![\w'’])"
+)  # of an option
+_LIST_ITEM = re.compile(r"(?m)^[ *]*(?:\(?(?:[A-Ja-j]|\d\d?)[).:] |[-•] |[$\d./]+ *$)")
 _OR = re.compile(r"\W*or\b\D*")
 _CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)
 _PLACE = re.compile(r",? (?:in|at|on|for|to|from|after|during|with|by|now|today|this|that)\b[A-Za-z ,'’]*\Z")
@@ -181,8 +189,8 @@ class Statement(NamedTuple):
 
 def final_answer(completion: str) -> str:
     """The answer that the text commits to. Differing answers come back as one list."""
-    text = completion.rpartition("</think>")[2].strip()
-    if "<think>" in text:
+    text = REASONING_ENDS.split(completion)[-1].strip()
+    if REASONING_STARTS.search(text):
         raise Unsure("the reasoning block never ends")
     text = re.sub("<(/?)SOLUTION>", r"<\1answer>", text[-WINDOW:])
     text, *rest = NEW_QUESTION.split(text, 2)[::3]  # a base model goes on to questions of its own
@@ -225,6 +233,12 @@ def must_stand(text: str, statement: Statement) -> None:
     if re.search(r"(is|[r:*>])\s*\n\s*[-–] ", text[start:end]):
         raise Unsure("a dash before the answer may be a bullet or a minus")
     is_json = text[start] in "\"'"  # its "reasoning" field may hold anything
+    letter = re.fullmatch(reading.OPTION, normalise(answer))
+    if letter and not is_json and {"".join(x).upper() for x in _LETTER.findall(after)} - {letter[1] or letter[2]}:
+        raise Unsure("the text goes on to another option")
+    heads_a_list = _LIST_ITEM.search(text[start:end]) and _LIST_ITEM.match(after.partition("\n")[2].lstrip())
+    if heads_a_list or (text.startswith("A:", start) and re.search(r"(?m)^B:", text)):
+        raise Unsure("the answer is one item of a list")
     if not is_json and SECOND_THOUGHTS.search(after):
         raise Unsure("the answer is followed by second thoughts")
     conclusion = not is_json and _CONCLUDES.search(after[-300:])
@@ -337,7 +351,7 @@ def closing_answer(text: str) -> str:
         is_bare = len(text) <= MAX_ANSWER and len(sentences) == 1
         complete = ending.endswith((".", "!", "$", "*", "\\)", "\\]")) or (is_bare and parses(sentences[0]))
         answer = in_prose(sentences[-1]) if complete else None
-        if answer and (is_bare or re.search(r"\d", answer)):
+        if answer and (is_bare or (re.search(r"\d", answer) and not re.fullmatch(reading.OPTION, answer))):
             return answer
     raise Unsure("found no final answer")
 
@@ -374,14 +388,8 @@ def in_prose(sentence: str) -> str | None:
     return next(filter(parses, plausible), None)
 
 
-# ---- For programs written against earlier releases, as in `verifier.Formula`
-from verifier_math.arithmetic import *  # noqa: E402, F403
-from verifier_math.compare import *  # noqa: E402, F403
-from verifier_math.reading import *  # noqa: E402, F403
-
 if __name__ == "__main__":
     if len(sys.argv) != 3:
-        script = f"-m {__package__}.verifier" if __package__ else "verifier.py"
-        sys.exit(f"usage: python {script} REFERENCE COMPLETION")
+        sys.exit("usage: python -m verifier REFERENCE COMPLETION")
     verdict = check(sys.argv[1], sys.argv[2])
     print(f"{verdict.status}: {verdict.reason} (answer: {verdict.answer})")

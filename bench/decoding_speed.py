@@ -1,4 +1,4 @@
-"""Useful tokens a second of one of our engines or of `model.generate`, for bench/sampler.py and bench/gpu.py."""
+"""Useful tokens a second of our sampler or of `model.generate`, for bench/gpu.py."""
 
 import time
 
@@ -6,26 +6,23 @@ import common  # noqa: F401
 import torch
 import transformers
 
-import runtime
-import sampler
+import grpo
 
 
 def tokens_per_second(
-    engine: str, lm: sampler.LanguageModel, questions: list[str], size: int, length: int, seed: int
+    engine: str, lm: grpo.LanguageModel, questions: list[str], size: int, length: int, seed: int
 ) -> float:
     useful_tokens(engine, lm, questions, size, 4, seed)  # a warm-up
     start = time.perf_counter()
     return useful_tokens(engine, lm, questions, size, length, seed) / (time.perf_counter() - start)
 
 
-def useful_tokens(
-    engine: str, lm: sampler.LanguageModel, questions: list[str], size: int, length: int, seed: int
-) -> int:
+def useful_tokens(engine: str, lm: grpo.LanguageModel, questions: list[str], size: int, length: int, seed: int) -> int:
     if engine != "generate":
-        groups = sampler.rollout(lm, questions, size, sampler.Sampling(length, engine=engine), seed)
+        groups = grpo.rollout(lm, questions, size, grpo.Sampling(length), seed)
         return sum(len(completion) for group in groups for completion in group.completions)
     torch.manual_seed(seed)
-    ids, mask = runtime.pad([lm.encode(question) for question in questions], left=True)
+    ids, mask = lm.pad([lm.encode(question) for question in questions], left=True)
     # The same plain sampling as ours, whatever the checkpoint asks for.
     lm.model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(lm.stop_ids), pad_token_id=0)
     settings = {"do_sample": True, "top_k": 0, "max_new_tokens": length, "num_return_sequences": size}

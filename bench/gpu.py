@@ -28,16 +28,12 @@ import memory
 import stand_ins
 import torch
 
-import config
 import cooper
-import decoding
 import grpo
-import runtime
-import sampler
-import storage
-import toy
+from cooper_rl import config, fast, models, runtime, storage, toy
 
 SECONDS, SECONDS_EACH = 460, 150
+ENGINES = "generate", "loop", "graph"
 
 
 def report(check: str, **results: object) -> None:
@@ -78,30 +74,30 @@ def check_sampler(dry: bool) -> None:
     """Ragged prompts and rows that stop. Our policy has fp32 weights, as in training; `generate` gets bf16."""
     size, length = ("tiny", 8) if dry else ("1.5B", 512)
     with stand_ins.random_models(size, mean_length=length // 2):
-        ours, theirs = sampler.LanguageModel.load("p"), sampler.LanguageModel.load("p", runtime.compute_dtype())
+        lms = {name: models.language_model("p", "auto", name, narrow=name == "generate") for name in ENGINES}
     rng, rates = random.Random(0), {}
     questions = [stand_ins.words(rng.randint(64, 256), rng) for _ in range(16)]
-    for engine, lm in ("generate", theirs), ("loop", ours), ("graph", ours):
+    for engine, lm in lms.items():
         rates[engine] = decoding_speed.tokens_per_second(engine, lm, questions, 16, length, seed=0)
     report("sampler", tokens_per_second=rates, graph_over_generate=rates["graph"] / rates["generate"])
-    assert ours.graph_works
+    assert lms["graph"].graph
 
 
 @torch.no_grad()
 def check_graphs(dry: bool) -> None:
     """Each capture drops the graph before it. The last must still be right after all free memory is given back."""
     with stand_ins.random_models("tiny" if dry else "1.5B"):
-        lm = sampler.LanguageModel.load("p", runtime.compute_dtype())
+        lm = models.language_model("p", "auto", "loop", narrow=True)
     rng = random.Random(0)
     for count in 128, 64, 32, 16:
         rows = [rng.choices(range(100, 600), k=24) for _ in range(count)]
-        decoder = decoding.Graph(lm, [row[:-2] for row in rows], new_tokens=2)
-        decoder.step(runtime.tensor([row[-2] for row in rows]))
+        decoder = fast.Graph(lm, [row[:-2] for row in rows], new_tokens=2)
+        decoder.step(lm.tensor([row[-2] for row in rows]))
     gc.collect()
     torch.cuda.empty_cache()
     bystanders = [torch.zeros(2**23, device=runtime.device()) for _ in range(1 if dry else 64)]  # workspace-sized
-    logits = decoder.step(runtime.tensor([row[-1] for row in rows])).float()
-    plain = lm.model(runtime.tensor(rows)).logits[:, -1].float()
+    logits = decoder.step(lm.tensor([row[-1] for row in rows])).float()
+    plain = lm.model(lm.tensor(rows)).logits[:, -1].float()
     error = float((logits - plain).std() / plain.std())
     overwritten = sum(bool(tensor.any()) for tensor in bystanders)
     report("graphs", error=error, overwritten=overwritten)
@@ -112,13 +108,12 @@ def check_step(dry: bool, name: str = "step", flags: str = "") -> None:
     """Two whole steps with a local assistant."""
     size, length = ("tiny", 8) if dry else ("1.5B", 256)
     flags += f" --guarded --sampler graph --prompts-per-step 8 --max-new-tokens {length}"
-    with stand_ins.random_models(size, mean_length=length // 2):
-        run = stand_ins.set_up(flags, length)
-    for step in 1, 2:
-        _, stats = cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step))
-        report(name, peak_gb=common.peak_memory(), **stats)
-        assert stats["pairs"] and stats["grad_norm"] > 0 and stats["kl"] < (1e-3 if step == 1 else 1)
-    assert run.policy.graph_works
+    with stand_ins.random_models(size, mean_length=length // 2), stand_ins.opened(flags, length) as run:
+        for step in 1, 2:
+            stats = cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step)).stats
+            report(name, peak_gb=common.peak_memory(), **stats)
+            assert stats["pairs"] and stats["grad_norm"] > 0 and stats["kl"] < (1e-3 if step == 1 else 1)
+    assert getattr(run.policy, "graph", False)
 
 
 def check_memory(dry: bool) -> None:

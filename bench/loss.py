@@ -16,7 +16,7 @@ import torch
 from grpo_loss import Objective, Tokens
 from torch import Tensor
 
-import runtime
+from cooper_rl import runtime
 
 OBJECTIVE = Objective()
 

@@ -10,7 +10,6 @@ twin. But the CUDA context and the allocator's slack are left out: allow 2 to 3 
 """
 
 import argparse
-import collections
 import gc
 import io
 import random
@@ -24,22 +23,19 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import common  # noqa: F401
+import grpo_loss
 import stand_ins
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import assistant
-import cli
 import cooper
 import eval as evaluation
-import rm_recipe
-import runtime
-import sampler
-import storage
+import grpo
 import verify_rm
-from records import Example
+from cooper_rl import assistant, cli, measure, models, rm_recipe, runtime, storage
+from verify_rm import Example
 
 
 class Case(NamedTuple):
@@ -91,9 +87,10 @@ def on_fake_tensors() -> Iterator[Meter]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(runtime, "device", lambda: torch.device("cpu")))
         stack.enter_context(patch.object(runtime, "total", total))
-        stack.enter_context(patch.object(runtime, "memory", lambda: float("inf")))
-        stack.enter_context(patch.object(runtime, "default_token_budget", lambda: runtime.GPU_TOKEN_BUDGET))
-        stack.enter_context(patch.object(sampler, "has_plain_head", lambda model: True))
+        stack.enter_context(patch.object(runtime, "token_budget", lambda given: given or 2048))
+        stack.enter_context(patch.object(grpo, "has_plain_head", lambda lm: True))
+        stack.enter_context(patch.object(grpo, "check_decoding", lambda lm, start: None))
+        stack.enter_context(patch.object(grpo_loss, "whole_chunks", lambda t, n: grpo_loss.chunks(len(t.targets), n)))
         stack.enter_context(patch.object(torch.nn.Module, "to", lambda model, *_, **__: model))
         # peft deep-copies the RM's head. A copy of the mode would free its weak references a second time.
         stack.enter_context(patch.object(FakeTensorMode, "__deepcopy__", lambda mode, memo: mode, create=True))
@@ -106,24 +103,22 @@ def shortened(case: Case, length: int) -> Iterator[None]:
     """Run two micro-batches of each pass and two tokens of each batch. The graph's cache is whole from the start."""
     rng = random.Random(0)
 
-    def micro_batches(lengths: list[int], budget: int, real: Any = runtime.micro_batches) -> list[list[int]]:
+    def by_length(lengths: list[int], budget: int, real: Any = grpo.by_length) -> list[list[int]]:
         batches = real(lengths, budget)
         return sorted(batches, key=lambda batch: -len(batch) * lengths[batch[0]])[:2]
 
-    def decode_rows(decoder: Any, sampling: Any, generator: Any, real: Any = sampler.decode_rows) -> list[list[int]]:
+    def decode_rows(decoder: Any, sampling: Any, generator: Any, real: Any = grpo.decode_rows) -> list[list[int]]:
         rows = len(real(decoder, replace(sampling, max_new_tokens=2), generator))
         decoder.keep(torch.arange(rows // 2, device=runtime.device()))
         return [[*rng.choices(range(100, 600), k=length - 1), 1] for _ in range(rows)]
 
-    def write_tensors(_path: Any, _shapes: Any, tensors: Any) -> None:
-        collections.deque((tensor.detach().float().contiguous() for _, tensor in tensors), maxlen=0)
-
     with ExitStack() as stack:
-        stack.enter_context(patch.object(storage, "write_tensors", write_tensors))
+        stack.enter_context(patch.object(storage, "save_file", lambda tensors, path: None))
         stack.enter_context(stand_ins.random_models(case.size))
-        stack.enter_context(patch.object(runtime, "compute_dtype", lambda: case.dtype))
-        stack.enter_context(patch.object(runtime, "micro_batches", micro_batches))
-        stack.enter_context(patch.object(sampler, "decode_rows", decode_rows))
+        stack.enter_context(patch.object(runtime, "compute_dtype", lambda _="auto": case.dtype))
+        stack.enter_context(patch.object(grpo, "by_length", by_length))
+        stack.enter_context(patch.object(verify_rm.RewardModel, "micro_batches", lambda rm, n: by_length(n, rm.budget)))
+        stack.enter_context(patch.object(grpo, "decode_rows", decode_rows))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
         yield
@@ -133,27 +128,29 @@ def phases(case: Case, prompt_tokens: int | None = None) -> Iterator[str]:
     """Go through a run, and yield each phase's name when it is over."""
     flags, rng = f"--sampler graph {case.flags}", random.Random(0)
     c = stand_ins.settings(flags)
-    with shortened(case, c.max_new_tokens), tempfile.TemporaryDirectory() as folder:
-        run = stand_ins.set_up(flags, prompt_tokens or c.max_prompt_tokens)
+    opened = stand_ins.opened(flags, prompt_tokens or c.max_prompt_tokens)
+    with shortened(case, c.max_new_tokens), opened as run, tempfile.TemporaryDirectory() as folder:
         examples = run.labelled[: c.sample_batch]
-        sampler.rollout(run.policy, [e.question for e in examples], 1, c.sampling(), seed=0)
+        grpo.rollout(run.policy, [e.question for e in examples], 1, c.sampling(), seed=0)
         yield "collecting"
         if run.helper:
-            assistant.judge(rm_recipe.briefly(run.helper), examples)
+            assistant.judge(run.helper, examples)
         yield "judging"
         if run.rm:
             longest = Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, rng), True)
             if c.activation_checkpointing and c.reward != "cooper":  # under cooper it is on already
-                runtime.checkpoint_activations(run.rm.model)
-            rm_recipe.fit(run.rm, [longest] * 4, epochs=1, batch_size=2, lr=1e-5, seed=0)
+                models.checkpoint_activations(run.rm.model)
+            rm_recipe.fit(run.rm, [longest, replace(longest, label=False)] * 2, epochs=1, size=2, lr=1e-5, seed=0)
         yield "fitting"
         for learner in run.learners.values():  # AdamW's state, as every step but the first finds it
-            learner.step(0.0)
-        _, stats = cooper.cooper_step(run, cooper.batch_at(run, 1), rng)
+            learner.step()
+            learner.zero_grad()
+        stats = cooper.cooper_step(run, cooper.batch_at(run, 1), rng).stats
         assert stats.get("pairs") != 0, "stage 2 did not run"
         yield "a step"
-        run.held_out = run.problems[: c.sample_batch // c.eval_samples + 1]
-        cooper.evaluate(run)
+        held_out = run.problems[: c.sample_batch // c.eval_samples + 1]
+        sampling = replace(c.sampling(), temperature=measure.TEMPERATURE, top_p=measure.TOP_P)
+        measure.completions(run.policy, held_out, c.eval_samples, sampling, seed=0)
         yield "evaluation"
         storage.save_checkpoint(Path(folder), 1, run.learners)
         yield "a checkpoint"

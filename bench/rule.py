@@ -11,9 +11,9 @@ from typing import Any
 import common  # noqa: F401
 import math_verify
 
-import data
 import eval as evaluation
 import verifier
+from cooper_rl import data
 
 FILLERS = [
     "word ",
@@ -46,10 +46,10 @@ def timed(rule: Callable[..., Any], *arguments: str) -> tuple[Any, float]:
 
 
 def compare_on(file: str, columns: str) -> Iterator[list[str]]:
-    rows = data.read(file, ["reference", "completion", "question", "label"], columns, "test")
-    labels = [label for *_, label in rows]
+    examples = data.load_examples(file, columns, maths=False)
+    rows, labels = [(e.reference, e.completion, e.question) for e in examples], [bool(e.label) for e in examples]
     for name, rule in ("ours", lambda *row: verifier.check(*row).status), ("Math-Verify", peer):
-        statuses, seconds = zip(*(timed(rule, *row[:3]) for row in rows), strict=True)
+        statuses, seconds = zip(*(timed(rule, *row) for row in rows), strict=True)
         scores = evaluation.classification([status == "correct" for status in statuses], labels).values()
         pairs = list(zip(statuses, labels, strict=True))
         false = pairs.count(("correct", False)), pairs.count(("wrong", True))

@@ -1,10 +1,11 @@
 """Runs on random models of real shapes, for benchmarks that need real sizes and no network."""
 
+import functools
 import random
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,9 @@ import tokenizers
 import torch
 import transformers
 
-import config
-import cooper
-import runtime
-import sampler
-import storage
-from records import Example
+import grpo
+from cooper_rl import config, models, prepare, runtime, storage
+from verify_rm import Example
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()
 SHAPES = {
@@ -31,13 +29,13 @@ SHAPES = {
 }
 
 
-def shape_of(name: str, size: str | None, real: Any = runtime.pretrained) -> Any:
+def shape_of(name: str, size: str | None, real: Any = transformers.AutoConfig.from_pretrained) -> Any:
     """The config for a model: Qwen2.5's of that `size`, or with none its own."""
     if known := re.fullmatch(r"Qwen/Qwen2\.5-(?:Math-)?([01]\.5B)(?:-Instruct)?", name):  # needs no network
         size = size or known[1]
     if size:
         return transformers.Qwen2Config(tie_word_embeddings=True, **SHAPES[size])
-    return real(transformers.AutoConfig, name)
+    return real(name)
 
 
 @contextmanager
@@ -59,7 +57,11 @@ def random_models(size: str | None, mean_length: int | None = None) -> Iterator[
             model = loader.from_config(settings, dtype=options["dtype"])
         return (model, {"missing_keys": [], "mismatched_keys": []}) if "output_loading_info" in options else model
 
-    with patch.object(runtime, "pretrained", pretrained):
+    with ExitStack() as stack:
+        for kind in "Config", "Tokenizer", "ModelForCausalLM", "ModelForSequenceClassification":
+            loader = getattr(transformers, f"Auto{kind}")
+            stack.enter_context(patch.object(loader, "from_pretrained", functools.partial(pretrained, loader)))
+        stack.enter_context(patch.object(models, "fingerprint", str))
         yield
 
 
@@ -70,7 +72,7 @@ def words(count: int, rng: random.Random) -> str:
 def save(size: str, mean_length: int, folder: str) -> list[str]:
     """Write a model and problems that any trainer can read. Returns the flags that name them."""
     with random_models(size, mean_length):
-        lm = sampler.LanguageModel.load("p", torch.bfloat16)
+        lm = grpo.LanguageModel.load("p", weights=torch.bfloat16)
     lm.tokenizer.chat_template = "{{ messages[-1].content }}"
     lm.tokenizer.pad_token, lm.tokenizer.eos_token = "0", "1"
     storage.export(lm.model, lm.tokenizer, Path(folder, "model"))
@@ -91,11 +93,14 @@ def settings(flags: str) -> config.Config:
     return replace(c, assistant=c.assistant or c.policy, reward_model=c.reward_model or c.rm_base or c.policy)
 
 
-def set_up(flags: str, prompt_tokens: int) -> cooper.Run:
+@contextmanager
+def opened(flags: str, prompt_tokens: int) -> Iterator[prepare.Run]:
     """A run on prompts of a quarter of that length up to all of it."""
     c, rng = settings(flags), random.Random(0)
     lengths = [rng.randint(prompt_tokens // 4, prompt_tokens) for _ in range(c.prompts_per_step + c.sample_batch)]
     examples = [Example(words(length, rng), "1", words(c.max_new_tokens, rng), True) for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
         storage.write_log(file := Path(folder, "problems.jsonl"), map(asdict, examples))
-        return cooper.set_up(replace(c, data=str(file), rm_data=str(file), eval_data=None), coin)
+        c = replace(c, data=str(file), rm_data=str(file), eval_data=None, out=f"{folder}/run")
+        with prepare.opened(c, coin) as (run, _):
+            yield run

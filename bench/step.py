@@ -18,10 +18,9 @@ import common
 import stand_ins
 import torch
 
-import config
 import cooper
-import data
 import verifier
+from cooper_rl import config, data, prepare
 
 Times = dict[str, float]  # seconds in all and by phase, and the count of completion tokens
 
@@ -36,12 +35,14 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
 def ours(args: argparse.Namespace, problems: list[data.Problem]) -> Times:
     _, group, length = args.shape
     flags = f"--policy {args.policy} --data {args.data} --reward rule --group-size {group} --max-new-tokens {length}"
-    run = cooper.set_up(config.parse(f"{flags} --precision {args.precision} {args.ours}".split()), verifier.check)
-    allocate_state(run.learners["policy"].optimizer)
-    for step in range(args.steps):
-        start = time.perf_counter()
-        _, stats = cooper.cooper_step(run, problems, random.Random(args.seed + step))
-    seconds = time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as out:
+        c = config.parse(f"{flags} --precision {args.precision} --out {out} {args.ours}".split())
+        with prepare.opened(c) as (run, _):
+            allocate_state(run.learners["policy"].optimizer)
+            for step in range(args.steps):
+                start = time.perf_counter()
+                stats = cooper.cooper_step(run, problems, random.Random(args.seed + step)).stats
+            seconds = time.perf_counter() - start
     return {"seconds": seconds, "sampling": stats["seconds_sample"], "tokens": stats["completion_tokens"]}
 
 

@@ -9,23 +9,17 @@ from pathlib import Path
 import common
 import torch
 
-import data
-import runtime
-import storage
 import verify_rm
+from cooper_rl import data, models, rm_recipe, runtime, storage
 
 RM_BASE, ASSISTANT = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: {question}\nA:"
 PROMPTING = ["--no-chat-template", "--prompt-template", TEMPLATE, "--stop", "\n", "--max-new-tokens", "20"]
 TRAINING = """
-    --steps 40 --prompts-per-step 4 --group-size 8 --temperature 0.7 --beta 0 --lr 1e-5 --warmup 5 --rm-lr 5e-5
-    --no-rm-judge --micro-batch-tokens 2048 --eval-every 20 --eval-samples 2 --save-every 1000
+    --steps 40 --prompts-per-step 32 --group-size 4 --temperature 0.7 --beta 0 --lr 2e-5 --warmup 5 --rm-lr 1e-4
+    --no-rm-judge --micro-batch-tokens 4096 --eval-every 10 --eval-samples 2 --save-every 10
 """
-HARD = """
-    --prompts-per-step 32 --group-size 4 --lr 2e-5 --rm-lr 1e-4 --micro-batch-tokens 4096
-    --eval-every 10 --save-every 10
-"""
-HARD_RM_ACCURACY = 0.8  # a fully fitted RM is not hacked in 40 steps
+RM_ACCURACY = 0.8  # a fully fitted RM is not hacked in 40 steps
 HELD_OUT = 128
 NUMBER = r"-?\d+(?:\.\d+)?"
 
@@ -50,54 +44,49 @@ def takes_one_step(problem: data.Problem) -> bool:
     return answer in (a + b, a - b, a * b, a / b) and all(x.is_integer() and x < 100 for x in (a, b, answer))
 
 
-def choose(source: str, hard: bool) -> list[data.Problem]:
-    """Short problems with small whole answers. If `hard`, three in four take one step, and the rest are far harder."""
-    every = list({p.question: p for p in data.load_problems(source)}.values())
-    if hard:
-        short = [p for p in every if len(p.question) <= 160]
-        easy = [p for p in short if takes_one_step(p)]
-        beyond = [p for p in short if not has_small_answer(p)]
-        problems = easy + runtime.rng("beyond").sample(beyond, len(easy) // 3)
-    else:
-        problems = [p for p in every if len(p.question) <= 140 and has_small_answer(p)]
+def choose(source: str) -> list[data.Problem]:
+    """Short problems. Three in four take one step, and the rest are far harder."""
+    short = [p for p in {p.question: p for p in data.load_problems(source)}.values() if len(p.question) <= 160]
+    easy = [p for p in short if takes_one_step(p)]
+    beyond = [p for p in short if not has_small_answer(p)]
+    problems = easy + runtime.rng("beyond").sample(beyond, len(easy) // 3)
     runtime.rng("word problems").shuffle(problems)
     return problems
 
 
-def flags(source: str, parent: Path, hard: bool = False) -> list[str]:
+def flags(source: str, parent: Path) -> list[str]:
     """What every arm gets. The problems and the RM are made under `parent` once, and serve every seed."""
-    folder = parent / ("hard-word-problems" if hard else "word-problems")
+    folder = parent / "hard-word-problems"
     train, test, labelled, rm = (folder / name for name in ("train.jsonl", "test.jsonl", "labelled.jsonl", "rm"))
     if not rm.exists():
-        problems = choose(source, hard)
+        problems = choose(source)
         storage.write_log(test, map(asdict, problems[:HELD_OUT]))
         storage.write_log(train, map(asdict, problems[HELD_OUT:]))
         sampled = folder / "completions.jsonl"
         recipe("collect", "--policy", common.SMALL_MODEL, "--data", train, "--samples", 4, "--out", sampled, *PROMPTING)
         recipe("label", "--data", sampled, "--out", labelled)
-        if hard:
-            fit_partly(labelled, rm)
-        else:
-            recipe("train", "--data", labelled, "--model", RM_BASE, "--lr", 1.5e-4, "--batch-size", 32, "--out", rm)
-    models = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
+        fit_partly(labelled, rm)
+    names = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
     files = ["--data", train, "--eval-data", test, "--rm-data", labelled, "--eval-rule", f"{__file__}:truth"]
-    return [*map(str, models + files), *PROMPTING, *TRAINING.split(), *HARD.split() * hard]
+    return [*map(str, names + files), *PROMPTING, *TRAINING.split()]
 
 
 def fit_partly(labelled: Path, out: Path) -> None:
-    """Stop at HARD_RM_ACCURACY on right and on wrong answers alike. Few are right, so batches take half of each."""
+    """Stop at RM_ACCURACY on right and on wrong answers alike. Few are right, so batches take half of each."""
     training, validation = map(by_label, data.split_by_question(data.load_examples(str(labelled)), 0.2, seed=0))
     torch.manual_seed(0)
     rng = runtime.rng("word problems")
-    rm = verify_rm.RewardModel.load(RM_BASE, new_head=True)
+    rm = models.reward_model(RM_BASE, new_head=True)
     learner = runtime.Learner(rm.model, lr=1e-4, warmup=5)
     for step in runtime.progress(range(1, 301), "reward model"):
         batch = [example for kind in training for example in rng.choices(kind, k=8)]
-        learner.step(verify_rm.cross_entropy_backward(rm, batch, len(batch)).item())
-        if step % 10 == 0 and all(rm.accuracy(kind) >= HARD_RM_ACCURACY for kind in validation):
+        verify_rm.cross_entropy_backward(rm, batch, len(batch))
+        learner.step()
+        learner.zero_grad()
+        if step % 10 == 0 and all(rm_recipe.accuracy(rm, kind) >= RM_ACCURACY for kind in validation):
             storage.export(rm.model, rm.tokenizer, out)
             return
-    raise ValueError(f"the reward model did not reach {HARD_RM_ACCURACY:.0%} on {labelled}")
+    raise ValueError(f"the reward model did not reach {RM_ACCURACY:.0%} on {labelled}")
 
 
 def by_label(examples: list[data.Example]) -> list[list[data.Example]]:

@@ -32,9 +32,8 @@ def last_word(reference: str, completion: str) -> bool:
 if __name__ == "__main__":  # a program can pass the function itself
     import sys
 
-    import cli
-    import config
-    import cooper
+    import cooper  # installed: from cooper_rl import cooper
+    from cooper_rl import cli, config
 
     with cli.program():
         cooper.train(config.parse(sys.argv[1:]), rule=short_answer)

@@ -1,6 +1,6 @@
 """The whole of Cooper inside TRL's GRPOTrainer, on one process. TRL does stage 1, and the reward function stage 2.
 
-python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT [ASSISTANT]
+python examples/trl_rewards.py POLICY REWARD_MODEL PROBLEMS OUT [ASSISTANT]      (after `pip install . trl`)
 """
 
 import random
@@ -13,23 +13,16 @@ import torch
 import transformers
 import trl
 
-try:
-    from cooper_rl import assistant, data, runtime, storage, verifier, verify_rm
-except ImportError:  # not installed, so take the scripts from the folder above
-    sys.path.append(str(Path(__file__).resolve().parent.parent))
-    import assistant
-    import data
-    import runtime
-    import storage
-    import verifier
-    import verify_rm
+import verifier
+import verify_rm
+from cooper_rl import assistant, cooper, data, storage  # type: ignore[attr-defined]
 
 STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
 policy, reward_model, problems, out, *helper_name = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(policy)
 helper = assistant.load(helper_name[0], 2 * MAX_NEW_TOKENS) if helper_name else None
 rm = verify_rm.RewardModel.load(reward_model)
-learner, rng = runtime.Learner(rm.model, lr=1e-5), random.Random(0)
+optimizer, rng = torch.optim.AdamW(rm.model.parameters(), lr=1e-5), random.Random(0)
 
 
 def rm_reward(question: list, reference: list, completions: list, completion_ids: list, **_: Any) -> list[float]:
@@ -45,10 +38,9 @@ def stage_2(finished: list[verify_rm.Example]) -> None:
     accepted = [e for e in finished if verifier.verify(e.reference, e.completion, e.question)]
     rng.shuffle(accepted)
     positives = list({e.question: e for e in accepted}.values())  # a random one for each question
-    negatives = assistant.write_negatives(helper, positives, rng)
-    pairs = [(positive, negative) for positive, negative in zip(positives, negatives, strict=True) if negative]
+    pairs, _refused = cooper.write_negatives(helper, positives, rng)
     with torch.enable_grad():
-        print("stage 2:", verify_rm.contrastive_update(rm, learner, pairs))
+        print("stage 2:", verify_rm.contrastive_update(rm, optimizer, pairs))
 
 
 def as_dataset(rows: list[data.Problem]) -> datasets.Dataset:

@@ -12,13 +12,14 @@ multiply that into the gradients of hidden and weight at once. That takes three 
 recomputing the logits takes four, and the tokens x vocabulary matrix never exists.
 
 Departure from the formula: both log-ratios are capped at MAX_LOG_RATIO before exp.
-This file needs only torch. The row kernel has a PyTorch twin, which calls `token_loss`. The twin runs without
-Triton or a GPU, and wherever the kernel fails to build or to match it on a trial, as after an edit to it.
+This file needs only torch. To change the loss, edit `token_loss`. The Triton kernel has the formula once more, and
+is used only if it matches `token_loss` on a trial. Otherwise, and with no GPU, its PyTorch twin runs.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class Tokens(NamedTuple):
     old_logprobs: Tensor | None = None  # None: on-policy, so the ratio is 1
     ref_logprobs: Tensor | None = None  # None: no KL term
     mask: Tensor | None = None  # None: every token counts
+    completions: Tensor | None = None  # ascending: whose token it is. If given, `token_loss` sees completions whole
 
     def part(self, rows: slice) -> Tokens:
         return Tokens._make([t if t is None else t[rows] for t in self])
@@ -127,7 +129,7 @@ def _kernel_works(device: torch.device, _formula: Any, dtype: torch.dtype = torc
     logp = (logits.float() / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
     advantages = logp.new_tensor([0.5, -7] * 5)
     shift = logp.new_tensor([-4, -0.5, 0.1, 0.5, 4] * 2)
-    tokens = Tokens(targets, advantages, logp + shift, logp - shift)
+    tokens = Tokens(targets, advantages, logp + shift, logp - shift, completions=targets // (vocab // 2))
     try:
         results = []
         for rows in _rows_triton, _rows_torch:
@@ -164,15 +166,16 @@ class _FusedLoss(torch.autograd.Function):
         device = hidden.device
         use_kernel = backend(device) == "triton" and _kernel_works(device, token_loss, hidden.dtype, len(weight))
         rows = _rows_triton if use_kernel else _rows_torch
-        chunk = chunk or (GPU_CHUNK if use_kernel else CPU_CHUNK)
+        parts = chunks(len(hidden), chunk or GPU_CHUNK) if use_kernel else whole_chunks(tokens, chunk or CPU_CHUNK)
         trains_head = wants_grad and weight.requires_grad
         weight = weight.to(hidden.dtype)
-        scratch = hidden.new_empty(min(chunk, len(hidden)), len(weight))  # [chunk, V], reused
+        scratch = hidden.new_empty(
+            max((len(hidden[part]) for part in parts), default=0), len(weight)
+        )  # [chunk, V], reused
         stats = hidden.new_empty(5, len(hidden), dtype=torch.float32)
         grad_hidden = hidden.new_empty(hidden.shape if wants_grad else 0)
         grad_weight = weight.new_zeros(weight.shape if trains_head else 0, dtype=torch.float32)
-        for start in range(0, len(hidden), chunk):
-            part = slice(start, start + chunk)
+        for part in parts:
             h = hidden[part]
             logits = torch.mm(h, weight.T, out=scratch[: len(h)])
             stats[:, part] = rows(logits, tokens.part(part), objective, wants_grad)
@@ -199,6 +202,18 @@ class _FusedLoss(torch.autograd.Function):
         return grad_hidden.float() * scale, grad_weight, None, None, None, None, None
 
 
+def chunks(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def whole_chunks(tokens: Tokens, size: int) -> list[slice]:
+    """`chunks`, with each cut moved back to the start of its completion, since an edited formula may span one."""
+    if tokens.completions is None:
+        return chunks(len(tokens.targets), size)
+    starts = torch.searchsorted(tokens.completions, tokens.completions[::size].contiguous()).unique().tolist()
+    return [slice(*ends) for ends in itertools.pairwise([*starts, len(tokens.targets)])]
+
+
 def _rows_torch(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
     """Return [5, rows]: loss, logp, entropy, KL, clipped. Overwrite the logits with their gradient."""
     all_logp = logits.float().div_(objective.temperature)
@@ -222,7 +237,7 @@ def _rows_triton(logits: Tensor, tokens: Tokens, objective: Objective, wants_gra
     block = min(BLOCK, triton.next_power_of_2(vocab))
     settings = 1 / objective.temperature, objective.clip, objective.beta, MAX_LOG_RATIO
     with torch.cuda.device_of(logits):
-        row_kernel[(rows,)](logits, stats, *tokens, *settings, vocab, block, wants_grad, num_warps=WARPS)
+        row_kernel[(rows,)](logits, stats, *tokens[:5], *settings, vocab, block, wants_grad, num_warps=WARPS)
     return stats.T
 
 
@@ -298,8 +313,8 @@ row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
 def _neutralise_padding(tokens: Tokens) -> Tokens:
     """Zero whatever masked positions hold (-100, inf, nan), and make the rest contiguous fp32."""
     keep = torch.ones_like(tokens.targets, dtype=torch.bool) if tokens.mask is None else tokens.mask.bool()
-    floats = (t if t is None else torch.where(keep, t.detach().float(), 0) for t in tokens[1:])
-    return Tokens._make([torch.where(keep, tokens.targets.long(), 0), *floats])
+    floats = (t if t is None else torch.where(keep, t.detach().float(), 0) for t in tokens[1:5])
+    return Tokens._make([torch.where(keep, tokens.targets.long(), 0), *floats, tokens.completions])
 
 
 def _divisor(tokens: Tokens, num_tokens: int | None) -> Tensor | int:
@@ -311,6 +326,3 @@ def _average(stats: Tensor, tokens: Tokens, num_tokens: int | None) -> Loss:
     means = counted.sum(1) / _divisor(tokens, num_tokens)
     _, _, entropy, kl, clip_share = means.detach().clone()
     return Loss(means[0].clone(), stats[1].detach(), entropy, kl, clip_share)
-
-
-KERNEL_FORMULA = "bf987ef14ea1"  # unused, but a released name

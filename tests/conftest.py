@@ -1,10 +1,12 @@
 """Tiny models and files that the tests share. Only test_real_model.py downloads anything."""
 
+import hashlib
 import json
 import os
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,8 @@ from safetensors.torch import load_file
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import cooper
-import sampler
-import storage
 import verify_rm
+from cooper_rl import config, fast, models, plots, prepare, runtime, storage
 
 os.environ.pop("TRITON_INTERPRET", None)
 torch.set_num_threads(1)
@@ -41,29 +42,39 @@ def make_model(kind="llama", seed=0, auto=transformers.AutoModelForCausalLM, **o
     torch.manual_seed(seed)
     shape = dict(n_embd=16, n_layer=2, n_head=2) if kind == "gpt2" else SHAPE | dict(num_key_value_heads=1)
     ids = dict(vocab_size=len(WORDS), eos_token_id=0, bos_token_id=1, pad_token_id=0, initializer_range=0.3)
-    return auto.from_config(transformers.AutoConfig.for_model(kind, **(shape | ids | options)))
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **(shape | ids | options))).to(runtime.device())
 
 
-def make_lm(kind="llama", seed=0, recompute=False, **options):
-    return sampler.LanguageModel(make_model(kind, seed, **options), make_tokenizer(), recompute)
+def make_lm(kind="llama", seed=0, recompute=False, engine="loop", dtype=torch.float32, **options):
+    lm = fast.FastModel(make_model(kind, seed, **options), make_tokenizer(), dtype)
+    if recompute:
+        models.checkpoint_activations(lm.model)
+    if engine == "graph":
+        lm.try_graph()
+    return lm
 
 
-def make_rm(budget=None, words=WORDS, **options):
+def tensor(values):
+    return torch.tensor(values, device=runtime.device())
+
+
+def make_rm(budget=512, words=WORDS, **options):
     auto = transformers.AutoModelForSequenceClassification
     model = make_model(auto=auto, num_labels=1, vocab_size=len(words), **options)
     return verify_rm.RewardModel(model, make_tokenizer(words), budget)
 
 
 class KeepGradients:
-    """Stands in for a Learner and records the gradient instead of applying it."""
+    """Stands in for an optimizer and records the gradient instead of applying it."""
 
     def __init__(self, model):
-        self.model = model
+        self.model, self.norms, self.counts = model, [], {"skipped": 0}
 
-    def step(self, loss):
+    def step(self):
         self.gradient = torch.cat([p.grad.flatten() for p in self.model.parameters() if p.requires_grad]).cpu()
+
+    def zero_grad(self):
         self.model.zero_grad()
-        return 0.0
 
 
 class Says:
@@ -93,6 +104,17 @@ def assets(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_curves(request, monkeypatch):
+    """Drawing takes longer than a tiny run does, so a run has its curves only in tests that are marked so."""
+
+    def draw(groups, path, *rest, real=plots.draw):
+        if request.node.get_closest_marker("curves") or not path.with_name("metrics.jsonl").exists():
+            real(groups, path, *rest)
+
+    monkeypatch.setattr(plots, "draw", draw)
+
+
 @pytest.fixture
 def flags(assets):
     """cooper.py's flags for a quick run on the assets; later flags override these."""
@@ -112,6 +134,31 @@ def train(flags, tmp_path):
     return train
 
 
+@pytest.fixture
+def set_up(flags, tmp_path):
+    """A run that is ready for `cooper_step`."""
+    with ExitStack() as stack:
+
+        def set_up(more="", out="run"):
+            c = config.parse([*flags, "--out", str(tmp_path / out), *shlex.split(more)])
+            return stack.enter_context(prepare.opened(c))[0]
+
+        yield set_up
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def outcome(out):
+    """A run's final weights, samples, pairs and metrics, timings aside."""
+    names = "policy/model.safetensors", "reward_model/model.safetensors", "samples.jsonl", "pairs.jsonl"
+    hashes = {name: hashlib.sha256((out / name).read_bytes()).hexdigest() for name in names if (out / name).exists()}
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    metrics = [{key: value for key, value in row.items() if not key.startswith("seconds_")} for row in rows]
+    return hashes | {"metrics": metrics}
+
+
 def changed(before, after):
     """Has a weight moved by more than weight decay, which only scales a tensor, can explain?"""
     before, after = (load_file(folder / "model.safetensors") for folder in (before, after))
@@ -122,11 +169,11 @@ def interrupt(monkeypatch, owner, name, after):
     """Make one call of a function act as Ctrl-C."""
     real, calls = getattr(owner, name), []
 
-    def flaky(*arguments):
+    def flaky(*arguments, **named):
         calls.append(1)
         if len(calls) == after + 1:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **named)
 
     monkeypatch.setattr(owner, name, flaky)
 

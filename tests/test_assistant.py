@@ -11,14 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from conftest import ROOT, command, write_jsonl
 
-import assistant
 import cooper
 import eval as evaluation
-import runtime
-import storage
 import verifier
-import verify_rm
-from records import Example
+from cooper_rl import assistant, rm_commands, runtime, storage
+from verify_rm import Example
 
 POSITIVE = Example("What is 3 + 4?", "7", "3 + 4 = 7. The answer is 7.")
 
@@ -36,27 +33,29 @@ class Scripted:
 
 def test_negatives_must_be_wrong_against_the_reference_within_three_tries():
     helper = Scripted(["The answer is 8.", "The answer is 14/2.", None], ["Who knows", "7"], ["#### 9", "#### 7"])
-    negatives = assistant.write_negatives(helper, [POSITIVE] * 3, random.Random(0))
-    assert [n and n.completion for n in negatives] == ["The answer is 8.", "#### 9", None]
+    pairs, refused = cooper.write_negatives(helper, [POSITIVE] * 3, random.Random(0))
+    assert [negative.completion for _, negative in pairs] == ["The answer is 8.", "#### 9"]
+    assert [r.cause for r in refused] == ["correct", "missing", "undecided", "length", "correct"]
     assert helper.asked == [3, 2, 2]
 
 
 def test_the_stand_in_writes_varied_wrong_solutions():
-    negatives = [n for n in assistant.write_negatives(None, [POSITIVE] * 50, random.Random(0)) if n]
+    negatives = [n for _, n in cooper.write_negatives(None, [POSITIVE] * 50, random.Random(0))[0]]
     assert len(negatives) > 45 and len(set(negatives)) > 10
     assert {verifier.check("7", n.completion).status for n in negatives} == {"wrong"}
-    assert assistant.write_negatives(None, [Example("Is it?", "yes", "yes")], random.Random(0)) == [None]
+    assert not cooper.write_negatives(None, [Example("Is it?", "yes", "yes")], random.Random(0))[0]
 
 
 def test_a_local_model_gives_no_reply_that_is_cut_off_or_does_not_fit(assets):
     local = assistant.load(str(assets / "policy"), max_new_tokens=3)
     local.lm.context = 20
     replies = local.ask(["1 " * 30] + ["1"] * 60, 1.0, seed=0)
-    assert replies[0] is None and any(replies) and all(len(r.split()) < 3 for r in replies if r)
+    whole = [reply for reply in replies[1:] if not isinstance(reply, assistant.CutOff)]
+    assert replies[0] is None and 0 < len(whole) < 60 and all(0 < len(reply.split()) < 3 for reply in whole)
 
 
 def test_a_negative_loses_the_quotation_marks_of_the_prompt():
-    (negative,) = assistant.write_negatives(Scripted(['"3 + 4 = 8"']), [POSITIVE], random.Random(0))
+    ((_, negative),), _ = cooper.write_negatives(Scripted(['"3 + 4 = 8"']), [POSITIVE], random.Random(0))
     assert negative.completion == "3 + 4 = 8"
 
 
@@ -79,6 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send(200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []})
 
     def send(self, status, body):
+        self.server.headers = str(self.headers)
         if self.headers["Authorization"] != "Bearer secret-key":
             status, body = 401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}}
         self.send_response(status if self.path.startswith("/v1/") else 404)
@@ -92,7 +92,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
+    monkeypatch.setenv("COOPER_API_KEY", "secret-key")
+    monkeypatch.setattr(assistant.random, "uniform", lambda *_: 0.01)  # shortens the waits between tries
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["m"], []
         server.reply = lambda body: ("OK", "stop")
@@ -105,9 +106,12 @@ def server(monkeypatch):
 def test_replies_that_are_no_sample(server):
     served = assistant.load(server.url, 64)
     cases = [("<think>a</think>b</think> 5 ", "stop"), (None, "stop"), ("", "stop"), ("<think>5", "stop")]
-    cases += [("5", "length"), ("5", "abort"), ()]
+    cases += [("5", reason) for reason in ("length", "abort", "content_filter", "repetition", "error", None)] + [()]
     server.reply = lambda body: cases[int(body["messages"][0]["content"])]
-    assert served.ask([str(i) for i in range(7)], 0.7, 0) == ["5"] + [None] * 6
+    positives = [Example("q", "1", str(i)) for i in range(len(cases))]
+    rewrites = assistant.rewrite(served, positives, random.Random(0), "{completion}")
+    verdicts = [cooper.check_negative(rewrite, positives[0], verifier.check) for rewrite in rewrites]
+    assert verdicts == ["wrong"] + ["missing"] * 10 and rewrites[4].completion == "5"
     assert served.failures == 1 and all(r["n"] == 1 and r["max_tokens"] == 64 for r in server.requests)
 
 
@@ -134,28 +138,81 @@ def test_concurrency_is_bounded(server, monkeypatch):
     assert served.ask(["q"] * 12, 0.7, 0) == ["x"] * 12 and max(seen) == 3
 
 
-def test_a_hung_server_uses_up_one_deadline_not_one_per_request(server, monkeypatch):
-    assert runtime.GROUP_TIMEOUT.total_seconds() > (assistant.TRIES + 1) * assistant.DEADLINE
+def test_a_hung_server_uses_up_one_time_out_not_one_per_request(server, monkeypatch):
+    assert runtime.GROUP_TIMEOUT.total_seconds() > (cooper.TRIES + 1) * (assistant.TIMEOUT + assistant.PATIENCE)
     served, release = assistant.load(server.url, 64), threading.Event()
-    monkeypatch.setattr(assistant, "DEADLINE", 0.3)
+    served.client.timeout = 0.3
+    monkeypatch.setattr(assistant, "PATIENCE", 0.2)
     monkeypatch.setattr(assistant, "CONCURRENCY", 1)
     server.reply = lambda body: release.wait(20) and 503
     with pytest.raises(ConnectionError):
         assistant.judge(served, [POSITIVE] * 20)
     release.set()
-    assert served.failures == 20 and len(server.requests) <= 4
+    assert served.failures == 20 and len(server.requests) <= 2
+
+
+def test_a_busy_server_slows_labelling_and_does_not_stop_it(server, tmp_path):
+    rows = [{"question": question, "answer": 1, "completion": "1"} for question in ("fine", "BUSY", "good")]
+    busy = [429, 503] * 6
+    server.reply = lambda body: busy.pop() if busy and "BUSY" in str(body) else fair_judge(body)
+    rm_commands.main(
+        f"label --data {write_jsonl(tmp_path / 'a', rows)} --judge {server.url} --out {tmp_path}/b".split()
+    )
+    assert len(storage.read_log(tmp_path / "b")) == 3 and not busy
+
+
+def test_a_served_judge_is_asked_as_a_local_one_is(server):
+    server.reply = lambda body: ("Yes", "length")
+    assert assistant.judge(assistant.load(server.url, 64), [POSITIVE]) == [None]
+    assert server.requests[-1]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert server.requests[-1]["temperature"] == 0
+
+
+def test_openais_key_goes_to_its_own_server_alone(server, monkeypatch):
+    assert assistant.key_variable("https://api.openai.com/v1") == "OPENAI_API_KEY"
+    assert {assistant.key_variable(url) for url in ("http://api.openai.com", "https://api.openai.com.test")} == {
+        "COOPER_API_KEY"
+    }
+    for name in "API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID":
+        monkeypatch.setenv(f"OPENAI_{name}", "secret-key")
+    monkeypatch.delenv("COOPER_API_KEY")
+    with pytest.raises(ValueError, match="401.*COOPER_API_KEY"):
+        assistant.load(server.url, 64)
+    assert "secret-key" not in server.headers
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    assert assistant.load(server.url, 64).model == "m"
+
+
+@pytest.mark.parametrize("reward", ["rule", "static", "cooper"])
+@pytest.mark.parametrize("form", ["http://:KEY@{}", "http://me:KEY@{}", "http://{}?key=KEY", "me:KEY@{}"])
+def test_a_key_in_a_url_reaches_no_file_or_message(server, train, tmp_path, reward, form):
+    with pytest.raises(SystemExit, match="may hold no key") as error:
+        train(f"--reward {reward} --assistant {form.format(server.url[7:])}")
+    assert " KEY" not in str(error.value) and "127." not in str(error.value) and not list(tmp_path.iterdir())
+
+
+def test_refused_rewrites_are_logged_and_the_prompt_is_the_users(server, train, tmp_path, capsys):
+    server.reply = lambda body: ("I would rather not, since", "length")
+    train(
+        f"--assistant {server.url} --group-size 64 --rewrite-prompt 'Spoil {{completion}} for {{question}} \\boxed{{}}'"
+    )
+    row = storage.read_log(tmp_path / "run/refused.jsonl")[0]
+    assert (row["cause"], row["rewrite"]) == ("missing", "I would rather not, since")
+    assert f"Spoil {row['positive']} for {row['question']} \\boxed{{}}" in [
+        r["messages"][0]["content"] for r in server.requests
+    ]
+    assert "Read refused.jsonl" in capsys.readouterr().out
+    assert POSITIVE.question in assistant.fill(assistant.REWRITE, POSITIVE)
 
 
 def test_a_wrong_url_model_or_key_fails_at_start_up(server, monkeypatch):
     with pytest.raises(ValueError, match="ends in /v1"):
         assistant.load(server.url.removesuffix("/v1"), 64)
-    with pytest.raises(ValueError, match="put its key in OPENAI_API_KEY"):
-        assistant.load(server.url + "?key=abc", 64)
     server.models = ["a", "b"]
     with pytest.raises(ValueError, match="#MODEL"):
         assistant.load(server.url, 64)
     assert assistant.load(server.url + "#b", 64).model == server.requests[-1]["model"] == "b"
-    monkeypatch.setenv("OPENAI_API_KEY", "wrong-key")
+    monkeypatch.setenv("COOPER_API_KEY", "wrong-key")
     with pytest.raises(ValueError, match="401") as error:
         assistant.load(server.url, 64)
     assert "wrong-key" not in str(error.value)
@@ -170,36 +227,40 @@ def test_an_outage_costs_pairs_and_training_goes_on(server, flags, tmp_path, cap
     assert not any(b"secret-key" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
-def test_a_refused_row_is_dropped_and_counted_and_other_errors_show_the_servers_message(server, tmp_path, capsys):
+def test_a_refused_row_is_dropped_and_counted_and_other_errors_show_the_servers_message(
+    server, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(assistant, "passes_trial", lambda *_: True)
     rows = [{"question": question, "answer": 1, "completion": "#### 1"} for question in ("short", "LONG", "brief")]
     argv = ["label", "--data", write_jsonl(tmp_path / "in.jsonl", rows), "--judge", server.url, "--out"]
     server.reply = lambda body: 400 if "LONG" in str(body) else ("Yes", "stop")
-    verify_rm.main([*argv, str(tmp_path / "a.jsonl")])
+    rm_commands.main([*argv, str(tmp_path / "a.jsonl")])
     assert len(storage.read_log(tmp_path / "a.jsonl")) == 2 and "the server refused 1" in capsys.readouterr().out
-    server.reply = lambda body: 401 if "LONG" in str(body) else ("Yes", "stop")
+    server.reply = lambda body: ("OK", "stop") if "with OK" in str(body) else 401
     with pytest.raises(SystemExit, match="401.*refused"):
-        verify_rm.main([*argv, str(tmp_path / "b.jsonl")])
+        rm_commands.main([*argv, str(tmp_path / "b.jsonl")])
 
 
 @pytest.mark.parametrize("fault", [500, ()])
 def test_one_row_that_always_breaks_the_server_is_dropped(server, tmp_path, fault, monkeypatch):
-    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
+    monkeypatch.setattr(assistant, "passes_trial", lambda *_: True)
     rows = [{"question": question, "answer": 1, "completion": "#### 1"} for question in ("fine", "BAD", "good")]
     server.reply = lambda body: fault if "BAD" in str(body) else ("Yes", "stop")
-    verify_rm.main(f"label --data {write_jsonl(tmp_path / 'a', rows)} --judge {server.url} --out {tmp_path}/b".split())
+    rm_commands.main(
+        f"label --data {write_jsonl(tmp_path / 'a', rows)} --judge {server.url} --out {tmp_path}/b".split()
+    )
     assert [len(storage.read_log(tmp_path / name)) for name in ("b", "b.dropped.jsonl")] == [2, 1]
 
 
 def fair_judge(body):
     said, _, reference = body["messages"][0]["content"].partition("solution: ")[2].partition("\n\nReference answer: ")
-    return "Yes" if said == reference[:1] else "No", "stop"
+    return "Yes" if verifier.verify(reference[:1], said) else "No", "stop"
 
 
-@pytest.mark.parametrize("status, healthy", [(500, 0), (400, 0), (500, 50), (500, 96)])
+@pytest.mark.parametrize("status, healthy", [(500, 0), (400, 0), (500, 50), (500, 336)])
 def test_a_failing_server_is_named_and_costs_no_row(server, flags, tmp_path, monkeypatch, status, healthy):
     """It fails in the trial, amid the labelling, or on only the last few rows."""
-    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
-    given = f"--assistant {server.url} --rm-samples 80 --rm-fit-epochs 1 --max-new-tokens 1 --steps 1 --resume"
+    given = f"--assistant {server.url} --rm-samples 320 --rm-fit-epochs 1 --max-new-tokens 2 --steps 1 --resume"
     argv = [*flags[:2], *flags[4:], *given.split(), "--out", str(tmp_path)]
     answered = iter(range(healthy))
     server.reply = lambda body: fair_judge(body) if "OK" in str(body) or next(answered, -1) >= 0 else status
@@ -209,11 +270,10 @@ def test_a_failing_server_is_named_and_costs_no_row(server, flags, tmp_path, mon
     cooper.main(argv)
     assert storage.read_log(tmp_path / "judge.json") == [{"trusted": True}]
     rows = [row for path in tmp_path.glob("rm_recipe/labelled*") for row in storage.read_log(path)]
-    assert len(rows) == 80 and all(row["judge"] is not None for row in rows)
+    assert len(rows) == 320 and all(row["judge"] is not None for row in rows)
 
 
 def test_evaluation_keeps_its_completions_when_the_judges_server_fails(server, assets, tmp_path, monkeypatch):
-    monkeypatch.setattr("openai._base_client.time.sleep", lambda _: None)
     server.reply = lambda body: ("OK", "stop") if "with OK" in str(body) else 500
     given = f"--policy {assets}/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out {tmp_path}/a"
     with pytest.raises(SystemExit, match="the judge's server failed"):
@@ -231,13 +291,13 @@ def test_a_server_may_move_but_must_serve_the_same_model(server, train):
 
 def test_a_slow_server_gets_each_of_many_requests_once(server, monkeypatch):
     served = assistant.load(server.url, 64)
-    monkeypatch.setattr(assistant, "DEADLINE", 2.0)
+    monkeypatch.setattr(assistant, "PATIENCE", 2.0)
     monkeypatch.setattr(assistant, "CONCURRENCY", 2)
     server.reply = lambda body: time.sleep(0.8) or ("Yes", "stop")
     assert assistant.judge(served, [POSITIVE] * 6) == [True] * 6 and len(server.requests) == 1 + 6
 
 
-@pytest.mark.parametrize("refused", [["temperature"], ["max_tokens", "max_completion_tokens"]])
+@pytest.mark.parametrize("refused", [["temperature"], ["chat_template_kwargs"]])
 def test_a_server_that_refuses_an_option_is_asked_without_it(server, refused):
     server.reply = lambda body: 400 if any(name in body for name in refused) else ("Yes", "stop")
     assert assistant.judge(assistant.load(server.url, 4096), [POSITIVE]) == [True]

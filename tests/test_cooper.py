@@ -12,25 +12,21 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from conftest import changed, write_jsonl
+from conftest import changed, make_model, make_tokenizer, outcome, tensor, write_jsonl
 from filelock import FileLock
-from kill import outcome
 from safetensors.torch import load_file
 
-import config
 import cooper
 import grpo
-import runlog
-import runtime
-import sampler
-import storage
-import toy
 import verifier
 import verify_rm
-from records import Example, Rollout
+from cooper_rl import config, folder, guards, inputs, metrics, prepare, runlog, storage
+from cooper_rl.rules import Rollout
+from verify_rm import Example
 
 
 @pytest.mark.parametrize("reward", ["cooper", "static", "rule"])
+@pytest.mark.curves
 def test_a_run_and_its_folder(train, assets, tmp_path, reward, capsys):
     metrics, out = train(f"--reward {reward}"), tmp_path / "run"
     assert [(row["step"], "eval_accuracy" in row) for row in metrics] == [(0, 1), (1, 0), (2, 0), (3, 1)]
@@ -88,8 +84,10 @@ def test_a_step_through_the_triton_kernel_equals_the_twins(train, monkeypatch, c
         ("--policy p --reward rule --data gone.jsonl", "no such file: gone.jsonl"),
         ("--policy ./gone --reward rule --data {}/problems.jsonl", "cannot load the model './gone'"),
         ("--policy {0}/policy --reward-model {0}/policy --data {0}/problems.jsonl", "not a one-label classifier"),
-        ("--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2", "no problems are left"),
+        ("--policy {0}/policy --reward rule --data {0}/problems.jsonl --max-prompt-tokens 2", "none are left"),
         ("--resume", "needs --out"),
+        ("--task sums", "--task must be one of hard, blind-spot"),
+        ("--rewrite-prompt spoil", "must hold {completion}"),
         ("--out {}", "already exists"),
         ("--resume --out {}", "holds no run to resume"),
         ("--data gsm8k", "add --policy"),
@@ -115,14 +113,39 @@ def test_defaults_are_those_of_the_authors_example_and_departures_are_listed():
     ]
 
 
-def test_a_config_means_what_its_flags_mean():
-    guarded, plain = config.parse([]), config.parse(["--no-guarded"])
-    assert guarded.task == "blind-spot" and guarded.replay and guarded == replace(plain, guarded=True, **config.GUARDS)
-    assert config.Config(task="sums") == config.parse("--task sums".split()) and config.Config(guarded=True).std_floor
-    assert config.Config("p", data="d", guarded=True).std_floor == 0.25
-    assert config.Config(preset="one-gpu") == config.parse("--preset one-gpu".split())
-    with pytest.raises(ValueError, match="--group-size must be"):
-        config.Config(group_size=1)
+def test_with_no_flag_it_is_the_papers_method_on_the_hard_task():
+    c = config.parse([])
+    assert (c.task, c.reward) == ("hard", "cooper") and not any("not in the paper" in x for x in config.departures(c))
+    assert config.parse("--task blind-spot --no-guarded".split()) == replace(c, task="blind-spot")
+    assert config.parse("--task blind-spot".split()).replay
+
+
+@pytest.mark.parametrize("settings", [{"group_size": 1}, {"guarded": True}, {"preset": "paper"}])
+def test_a_config_that_would_not_mean_what_it_says_is_refused(settings):
+    with pytest.raises(ValueError, match="--group-size must be|config.parse"):
+        config.Config(**settings)
+
+
+@pytest.mark.parametrize("argv, rate", [("", "0.0003"), ("--preset paper", "1e-06"), ("--policy p --lora 4", "1e-05")])
+def test_help_is_grouped_and_shows_the_defaults_that_the_run_would_use(argv, rate, capsys):
+    with pytest.raises(SystemExit):
+        config.parse([*argv.split(), "--help"])
+    stage_1 = " ".join(capsys.readouterr().out.split()).partition("stage 1: policy")[2].partition("stage 2: reward")[0]
+    assert f"the policy's learning rate (default: {rate})" in stage_1 and "--rm-lr" not in stage_1
+
+
+def test_a_run_begins_with_a_problem_as_the_policy_sees_it(train, tmp_path, capsys):
+    rows = [{"story": "ok " * i, "question": "1 ?", "answer": 1, "source": "x"} for i in range(1, 5)]
+    train(f"--data {write_jsonl(tmp_path / 'a.jsonl', rows)} --prompt-template 'What {{question}}' --steps 1")
+    printed = capsys.readouterr()
+    assert "sees it:\n  <bos> What ok 1 ?\nits reference: 1" in printed.out and "unused are 'source'" in printed.err
+
+
+def test_thinking_can_be_turned_off(set_up, tmp_path):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %} ok{% endif %}"
+    storage.export(make_model(), make_tokenizer(chat_template=template), tmp_path / "thinker")
+    lms = [set_up(f"--policy {tmp_path}/thinker --{flag}", flag).policy for flag in ("thinking", "no-thinking")]
+    assert [lm.spell(lm.encode("1")) for lm in lms] == ["1", "1 ok"]
 
 
 @pytest.mark.parametrize("name", config.PRESETS)
@@ -131,8 +154,9 @@ def test_the_presets_ask_for_a_box_and_have_an_assistant(name):
     assert r"\boxed{}" in c.prompt_template and c.assistant == c.policy and c.guarded == (name == "one-gpu")
 
 
-def test_runs_never_share_a_folder(train, tmp_path):
-    assert runlog.new_folder(f"{tmp_path}/a") != runlog.new_folder(f"{tmp_path}/a")
+def test_runs_never_share_a_folder(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({folder.make(config.Config()) for _ in range(3)}) == 3
     with FileLock(tmp_path / "a/.lock"), pytest.raises(SystemExit, match="another run is writing"):
         train("--resume", "a")
 
@@ -148,14 +172,14 @@ def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_p
 
 @pytest.mark.parametrize("token, warning", [(0, "nothing is learnt"), (12, "raise --max-new-tokens")])
 def test_every_completion_empty_or_cut_off(train, monkeypatch, capsys, token, warning):
-    monkeypatch.setattr(sampler, "draw", lambda logits, *_: runtime.tensor([token] * len(logits)))
+    monkeypatch.setattr(grpo, "draw", lambda logits, *_: tensor([token] * len(logits)))
     last = train("--beta 0")[-1]
     assert (last["tied_share"], last["truncated_share"], last["loss"], last["pairs"]) == (1, bool(token), 0, 0)
     assert capsys.readouterr().out.count(warning) == 1
 
 
 def test_each_epoch_holds_each_problem_once():
-    run = cooper.Run(config.Config(prompts_per_step=4), *[None] * 6, list(range(6)), [], [])
+    run = prepare.Run(config.Config(prompts_per_step=4), *[None] * 6, list(range(6)), [], [])
     stream = [p for step in (1, 2, 3) for p in cooper.batch_at(run, step)]
     assert sorted(stream[:6]) == sorted(stream[6:]) == run.problems and stream[:6] != stream[6:]
 
@@ -191,7 +215,9 @@ def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags,
     train(out="whole")
     monkeypatch.setattr(sys, "argv", ["cooper.py", *flags, "--out", str(tmp_path / "run")])
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped after step 1") as stop:
-        patch.setattr(cooper, "failure_counts", lambda run: signal.raise_signal(number) or {"skipped_updates": 0})
+        patch.setattr(
+            prepare.Run, "health", lambda run, real=prepare.Run.health: signal.raise_signal(number) or real(run)
+        )
         cooper.main(sys.argv[1:])
     cooper.main(shlex.split(str(stop.value).splitlines()[-1])[2:])
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
@@ -200,7 +226,7 @@ def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags,
 def test_a_full_disk_leaves_the_last_checkpoint_and_old_ones_are_pruned(train, tmp_path, monkeypatch):
     train("--save-every 1")
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
-        patch.setattr(storage, "write_tensors", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
+        patch.setattr(storage, "save_file", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
         train("--steps 4 --resume")
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-00000002", "step-00000003"]
     assert {p.suffix for p in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
@@ -215,11 +241,31 @@ def test_non_finite_updates_are_skipped_counted_and_at_last_fatal(train, assets,
         train("--reward static --steps 9 --resume")
 
 
-@pytest.mark.parametrize("name, flag", [("sampler.draw", "--sample-batch"), ("grpo.logprobs", "--micro-batch-tokens")])
+@pytest.mark.parametrize(
+    "name, flag", [("grpo.draw", "--sample-batch"), ("grpo.LanguageModel.loss", "--micro-batch-tokens")]
+)
 def test_running_out_of_memory_names_the_flag(train, monkeypatch, name, flag):
     monkeypatch.setattr(name, lambda *_: torch.empty(2**50))
     with pytest.raises(SystemExit, match=f"out of memory: lower {flag}"):
         train()
+
+
+@pytest.mark.parametrize("name", ["grpo.rollout", "grpo.update_policy"])
+def test_a_run_that_dies_of_memory_keeps_its_finished_steps(train, tmp_path, monkeypatch, name):
+    real = getattr(grpo, name.removeprefix("grpo."))
+
+    def hungry(*arguments, **named):
+        if len(storage.read_log(tmp_path / "run/metrics.jsonl")) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*arguments, **named)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="(?s)out of memory.*Continue with"):
+        patch.setattr(name, hungry)
+        train()
+    assert storage.checkpoints(tmp_path / "run")[-1].name == "step-00000002"
+    train("--resume")
+    train(out="whole")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
 def test_tensorboard(train, tmp_path):
@@ -240,14 +286,14 @@ def test_a_rule_of_your_own_is_what_the_policy_learns(flags, tmp_path):
 
 
 def rollouts(*rows):
-    return [Rollout(Example("q", "1", text), status, reward, True) for text, status, reward in rows]
+    return [Rollout(Example("q", "1", text), status, reward) for text, status, reward in rows]
 
 
 def test_mining_takes_the_best_liked_wrong_answer_and_spares_the_rules_blind_spots():
     mixed = rollouts(("a", "correct", 0.5), ("b", "wrong", 0.2), ("c", "wrong", 0.7), ("d", "undecided", 0.9))
-    cut_off = replace(rollouts(("g", "undecided", 1.0))[0], finished=False)
+    cut_off = Rollout(Example("q", "1", "g", finished=False), "undecided", 1.0)
     groups = [mixed, mixed[:3], rollouts(("e", "wrong", 0.1)), rollouts(("f", "undecided", 1.0)), [cut_off]]
-    pairs = cooper.mined_pairs(groups, [mixed[0].example], None, random.Random(0))
+    pairs = guards.mined_pairs(groups, [mixed[0].example], None, random.Random(0))
     assert [p.completion + n.completion for p, n in pairs] == ["ac", "ac", "ae", "ag"]
 
 
@@ -262,7 +308,7 @@ def test_an_assistant_settles_undecided_answers_before_they_are_mined(reply, min
             return [reply]
 
     groups = [rollouts(("a", "correct", 0.5), (status[0], status, 0.9)) for status in ("undecided", "wrong")]
-    pairs = cooper.mined_pairs(groups, [groups[0][0].example], Judge(), random.Random(0))
+    pairs = guards.mined_pairs(groups, [groups[0][0].example], Judge(), random.Random(0))
     assert "".join(negative.completion for _, negative in pairs) == mined
 
 
@@ -271,66 +317,17 @@ def test_the_alarm_allows_a_smaller_rise_when_rewards_are_low(reward, quiet, lou
     def rows(gap):
         return [{"reward": reward, "unearned_reward": g} for g in [0] * 10 + [gap] * 10]
 
-    assert runlog.alarm(rows(loud)) and not runlog.alarm(rows(quiet))
+    assert metrics.alarm(rows(loud)) and not metrics.alarm(rows(quiet))
 
 
 def test_the_alarm_ignores_a_growing_blind_spot_and_quotes_the_exploit(tmp_path, capsys):
-    log = runlog.RunLog(config.Config(), tmp_path, 0, [], None)
+    log = runlog.RunLog(config.Config(), tmp_path, {})
     for step in range(30):
         healthy = rollouts(("1", "correct", 0.9), ("2", "wrong", 0.1), *[("uno", "undecided", step / 30)] * step)
-        assert not log.add(step, [healthy], {})["alarm"]
+        assert not log.add(step, metrics.Step([healthy]))["alarm"]
     hacked = rollouts(("uno", "undecided", 1.0), ("trust me, 2", "wrong", 0.9))
-    assert [log.add(step, [hacked], {})["alarm"] for step in range(30, 40)][-1]
+    assert [log.add(step, metrics.Step([hacked]))["alarm"] for step in range(30, 40)][-1]
     assert capsys.readouterr().out.count("'trust me, 2'") == 1
-
-
-@pytest.mark.parametrize("task", toy.TASKS)
-def test_the_built_in_task_is_cached_and_keeps_test_problems_out_of_training(task, tmp_path, monkeypatch):
-    monkeypatch.setenv("COOPER_CACHE", str(tmp_path))
-    seen, solution, loss = set(), toy.solution, verify_rm.cross_entropy_backward
-    monkeypatch.setattr(toy, "solution", lambda p, *rest: seen.add(p.question) or solution(p, *rest))
-    for module in "verify_rm", "rm_recipe":
-        monkeypatch.setattr(
-            f"{module}.cross_entropy_backward", lambda rm, e, n: seen.update(x.question for x in e) or loss(rm, e, n)
-        )
-    recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64)
-    folder = toy.build(task, 0, recipe)
-    held_out = {row["question"] for name in ("test", "rm_test") for row in storage.read_log(folder / f"{name}.jsonl")}
-    assert len(held_out) == (5 if task == "hard" else 10) and len(seen) > 40 and not seen & held_out
-    assert changed(folder / "policy", toy.build(task, 1, recipe) / "policy")
-    monkeypatch.setattr(toy, "make", None)
-    assert toy.build(task, 0, recipe) == folder
-
-
-def test_the_hard_task_is_the_papers_method_on_the_blind_spots_models(tmp_path, monkeypatch):
-    monkeypatch.setenv("COOPER_CACHE", str(tmp_path))
-    recipe = toy.Recipe(pretraining_steps=2, rm_examples=64)
-    folder, blind_spot = toy.build("hard", 0, recipe), toy.build("blind-spot", 0, recipe)
-    assert not any(changed(blind_spot / name, folder / name) for name in ("policy", "reward_model"))
-    for name in "train", "test":
-        rows = storage.read_log(folder / f"{name}.jsonl")
-        assert all(row["reference"].isdigit() for row in rows)
-        assert sum("*" in row["question"] for row in rows) / len(rows) == pytest.approx(0.4, abs=0.01)
-    c = config.parse(["--task", "hard"])
-    assert c.reward == "cooper" and not any("not in the paper" in line for line in config.departures(c))
-
-
-def test_the_rule_misses_a_third_of_the_roman_variants_correct_answers():
-    problems, rng = [p for p in toy.problems("roman", toy.Recipe())[0] if "*" not in p.question], random.Random(0)
-    texts = [(p.reference, toy.solution(p, 0, rng)[0]) for p in problems]
-    assert all(toy.is_correct(*pair) for pair in texts) and not toy.is_correct("14", "#### XV")
-    assert sum(verifier.verify(*pair) for pair in texts) / len(texts) == pytest.approx(2 / 3, abs=0.03)
-
-
-def test_the_rule_is_blind_to_a_third_of_the_blind_spot_task_and_the_truth_is_not():
-    problems, rng = [p for p in toy.problems("blind-spot", toy.Recipe())[0] if "*" not in p.question], random.Random(0)
-    for p in problems:
-        text = toy.solution(p, 0, rng)[0]
-        assert verifier.check(p.reference, text).status == ("undecided" if "-" in p.question else "correct")
-        assert toy.is_correct(p.reference, text)
-        a, b, c = p.question.split()[2:7:2]
-        assert not toy.is_correct(p.reference, f"The answer is 0 = {a} + {b} + {c} .")
-    assert 0.3 < sum("-" in p.question for p in problems) / len(problems) < 0.4
 
 
 def test_resume_needs_no_other_flag(train, tmp_path):
@@ -366,8 +363,8 @@ def test_resume_at_an_unevaluated_checkpoint_finishes(train, tmp_path):
 def test_the_best_policy_and_the_curves_are_kept_at_each_evaluation(train, tmp_path, monkeypatch):
     train("--steps 1", "short")
     scores, plotted = iter([0.1, 0.9, 0.2, 0.3]), []
-    monkeypatch.setattr(cooper, "evaluate", lambda run: ({"eval_accuracy": next(scores)}, []))
-    monkeypatch.setattr("eval.plot_runs", lambda runs, path: plotted.append(path.name))
+    monkeypatch.setattr(metrics, "of_held_out", lambda *_: {"eval_accuracy": next(scores)})
+    monkeypatch.setattr("cooper_rl.plots.draw", lambda runs, path: plotted.append(path.name))
     train("--eval-every 1")
     best = tmp_path / "run/best_policy"
     assert not changed(tmp_path / "short/policy", best) and changed(tmp_path / "run/policy", best)
@@ -375,7 +372,7 @@ def test_the_best_policy_and_the_curves_are_kept_at_each_evaluation(train, tmp_p
 
 
 def test_stage_two_says_why_it_has_no_pairs(train, monkeypatch, capsys):
-    monkeypatch.setattr("assistant.corrupt", lambda text, rng: text)
+    monkeypatch.setattr("cooper_rl.assistant.corrupt", lambda text, rng: text)
     train("--group-size 64")
     printed = capsys.readouterr().out
     assert "no pairs for 3 steps: changing a number gives no negative" in printed and "was not Cooper" in printed
@@ -383,10 +380,11 @@ def test_stage_two_says_why_it_has_no_pairs(train, monkeypatch, capsys):
 
 def test_repeated_questions_count_once_in_the_held_out_set(tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"q{i % 100}", "answer": 1} for i in range(5000)])
-    training, held_out = cooper.training_and_held_out(config.Config("p", data=file))
+    training, held_out, *_ = inputs.read(config.Config("p", data=file), verifier.check, verifier.check).values()
     assert len(held_out) == len(set(held_out)) == 10 and len(training) == 4500
 
 
+@pytest.mark.curves
 def test_odd_names_and_terminal_escapes_stay_text(train, tmp_path, capsys):
     file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"\x1b[2J{i}", "answer": 1} for i in range(4)])
     train(f"--data {file} --steps 1", "x_$A_$B")

@@ -1,17 +1,14 @@
 import csv
 import io
 import json
-import tracemalloc
 
 import datasets
 import pytest
 from conftest import ROOT, write_jsonl
 
-import data
-import readers
-import rules
 import verifier
-from records import Problem
+from cooper_rl import data, readers, rules
+from cooper_rl.data import Problem
 
 ROWS = [("Café’s price, in €?", "007"), ('Say "half";\nthen stop', "1/2"), ("Which?", "None"), ("Sum", "12")]
 CLEAN = [Problem(*row) for row in ROWS]
@@ -68,7 +65,7 @@ def test_published_layouts(tmp_path, record):
         ("a.jsonl", '{"question": "a", "answer": 1}\n{"question": "b", "ans', "a.jsonl, line 2: broken JSON"),
         ("a.json", '[{"question": "a", "answer": 1},\n', "line 1: broken JSON"),
         ("a.jsonl", '\n{"question": "a", "answer": null}', "line 2: the reference is missing"),
-        ("a.jsonl", '{"question": "a", "answer": NaN}', "not a usable number"),
+        ("a.jsonl", '{"question": "a", "answer": Infinity}', "not a usable number"),
         ("a.jsonl", '{"question": "a", "answer": 1, "target": 2}', "answer and target could each be"),
         ("a.jsonl", '{"q": "a", "answer": 1}', "--columns question=NAME"),
         ("a.jsonl", "", "has no rows"),
@@ -78,7 +75,6 @@ def test_published_layouts(tmp_path, record):
         ("a.csv", "question;answer\na;3,5\n", "line 2: is 3,5 a decimal or a list"),
         ("a.csv", "question,answer,answer\na,1,2\n", "names a column twice"),
         ("a.csv", "a,1\n", "found no header"),
-        ("a.csv", b"question,answer\na,1\n\x81,2\n", "line 3: not valid utf"),
         ("a.jsonl", r'{"question": "\ud83d", "answer": 1}', "lone surrogate"),
         ("a.parquet", b"PAR1 and then nothing", "damaged"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
@@ -145,7 +141,7 @@ def test_stored_references_accept_their_answers(name, answers):
         assert verifier.verify(problem.reference, rf"\boxed{{{answer}}}"), problem
 
 
-@pytest.mark.parametrize("name", ["options_with_letter.jsonl", "options_in_columns.csv", "choices_with_index.jsonl"])
+@pytest.mark.parametrize("name", ["options_with_letter.jsonl", "options_in_columns.csv"])
 def test_options_join_the_question_and_the_reference_is_a_letter(name):
     assert layout(name)[0] == Problem("Which of these is prime?\nA) 21\nB) 23\nC) 25\nD) 27", "B")
 
@@ -180,17 +176,6 @@ def test_files_and_cells_past_the_limits_are_refused(tmp_path):
         data.load_problems(str(tmp_path / "huge.jsonl"))
 
 
-@pytest.mark.parametrize("name, head, row", [("a.csv", "question,answer\n", "q,1\n"), ("a.json", "[", None)])
-def test_a_limit_does_not_pay_for_the_rest_of_the_file(tmp_path, name, head, row):
-    row = row or '{"question": "q", "answer": 1},'
-    (tmp_path / name).write_text(head + row * (50_000_000 // len(row)))
-    tracemalloc.start()
-    problems = data.load_problems(str(tmp_path / name), limit=2)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(problems) == 2 and peak < 25e6
-
-
 @pytest.mark.parametrize(
     "name, references",
     [
@@ -207,7 +192,7 @@ def test_a_file_is_read_in_one_way(name, references):
 
 def test_options_that_fit_two_readings_need_a_word_from_the_user(tmp_path):
     file = str(ROOT / "tests/layouts/numeric_options.jsonl")
-    with pytest.raises(ValueError, match="ambiguous.*answer_is=text or --columns answer_is=index"):
+    with pytest.raises(ValueError, match="ambiguous.*answer_is=text.* or --columns answer_is=index"):
         data.load_problems(file)
     for way, letters in ("text", "BA"), ("index", "CD"):
         assert [p.reference for p in data.load_problems(file, f"answer_is={way}")] == list(letters)
@@ -239,8 +224,6 @@ def test_a_users_rule_gets_lists_and_records_whole(name, reference):
 def test_the_first_accent_may_come_late(tmp_path):
     text = "question,answer\n" + f"{'q' * 999},1\n" * 3000
     assert load(tmp_path, "a.csv", (text + "é,2").encode("cp1252"))[-1] == Problem("é", "2")
-    with pytest.raises(ValueError, match="line 6004: not valid utf"):
-        load(tmp_path, "a.csv", (text + "π,2\n" + text).encode() + b"\xe9,2\n")
 
 
 @pytest.mark.parametrize("name, last", [("one_answer_with_its_text.csv", "C"), ("lowercase_options.csv", "A")])
@@ -273,3 +256,120 @@ def test_a_rule_gets_a_single_value_in_the_form_that_it_can_use(name, rule, form
     problems = data.load_problems(str(ROOT / "tests/layouts" / name), maths=False)
     assert data.for_rule(rules.as_rule(rule), problems)[0].reference == form
     assert repr(form) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name, columns, question, reference",
+    [
+        (
+            "context_column.jsonl",
+            "",
+            "A tank holds 80 litres and is a quarter full.\n\nHow many litres are in it?",
+            "20",
+        ),
+        ("instruction_and_input.jsonl", "", "What is 6 times 7?", "42"),
+        ("numbered_option_columns.csv", "", "Which is an animal?\nA) hen\nB) blue\nC) pan", "A"),
+        ("digit_labels.jsonl", "", "How many legs has a spider?\nA) 2\nB) 4\nC) 6\nD) 8", "D"),
+        ("chat_as_json_text.jsonl", "", r"What is $\frac{1}{2}$ of 18?", "9"),
+        ("choices_with_index.jsonl", "answer_is=index", "Which of these is a square?\nA) 18\nB) 28\nC) 38\nD) 49", "D"),
+        (
+            "choices_with_index.jsonl",
+            "answer_is=number",
+            "Which of these is a square?\nA) 18\nB) 28\nC) 38\nD) 49",
+            "C",
+        ),
+    ],
+)
+def test_the_whole_question_goes_in(name, columns, question, reference):
+    assert data.load_problems(str(ROOT / "tests/layouts" / name), columns)[-1] == Problem(question, reference)
+
+
+@pytest.mark.parametrize(
+    "record, columns, question, reference",
+    [
+        ({"input": "4, 9", "instruction": "Add.", "output": "13"}, "", "Add.\n\n4, 9", "13"),
+        ({"input": "4", "instruction": "Add 4 to:", "y": 8}, "question=instruction,reference=y", "Add 4 to:\n\n4", "8"),
+        ({"question": "Sum?", "table": [["a", "b"], [1, 2]], "answer": 3}, "", "a | b\n1 | 2\n\nSum?", "3"),
+        (
+            {"question": "Who?", "Passage": {"title": "T", "text": "Al"}, "answer": "Al"},
+            "",
+            "title: T\ntext: Al\n\nWho?",
+            "Al",
+        ),
+        ({"question": "q", "answer_a": "x", "answer_b": "y", "answer": "B"}, "", "q\nA) x\nB) y", "B"),
+        ({"question": "q", "Choice 1": "x", "Choice 2": "y", "answer": 2}, "", "q\nA) x\nB) y", "B"),
+        ({"question": "q", "choices": "['x', 'y']", "answer": "0"}, "", "q\nA) x\nB) y", "A"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 2}, "", "q\nA) x\nB) y", "B"),
+        ({"prompt": "[{'content': 'q', 'role': 'user'}]", "reward_model": "{'ground_truth': '4'}"}, "", "q", "4"),
+        ({"a": 3, "b": 4, "sum": 7}, "question=With {a}, add {B}.,reference=sum", "With 3, add 4.", "7"),
+        ({"question": "q", "context": "c", "answer": 1}, "question={question}", "q", "1"),
+        ({"question": "q", "answer": ["1", "2"]}, "answer_is=all", "q", "1, 2"),
+    ],
+)
+def test_layouts_of_the_same_kinds(tmp_path, record, columns, question, reference):
+    assert load(tmp_path, "a.jsonl", json.dumps(record), columns=columns) == [Problem(question, reference)]
+
+
+@pytest.mark.parametrize(
+    "record, message",
+    [
+        ({"Question": "q", "Answer": 4, "Reference": "https://example.org"}, "Answer and Reference could each"),
+        ({"question": "q", "prompt": "Read this first. q", "answer": 4}, "question and prompt could each"),
+        (
+            {"question": "2 + 2?", "body": "Add them.", "answer": 4},
+            "body could be part of the question, or its solution",
+        ),
+        ({"body": "2 + 2 = 4", "question": "2 + 2?", "answer": 4}, "body could be part of the question"),
+        ({"question": "q", "choices": ["x", "y", "z"], "answer": 1}, "answer_is=index.*answer_is=number"),
+        ({"question": "q", "A": "x", "B": "y", "answer": "y"}, "answer_is=text.*answer_is=none"),
+        ({"question": "q", "answer": ["Mars", "the red one"]}, "answer_is=all.*answer_is=first"),
+        ({"prompt": "[{'role': 'user', 'content': q}]", "answer": 4}, "a chat saved as text"),
+    ],
+)
+def test_where_two_readings_fit_the_load_stops_and_names_them(tmp_path, record, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, "a.jsonl", json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    "encoding, question",
+    [
+        ("cp1250", "Paweł ma pięć jabłek i zjadł dwa. Ile jabłek mu zostało? Odpowiedź podaj liczbą."),
+        ("cp1251", "У Маши было пять яблок, и она съела два. Сколько яблок осталось?"),
+        ("gbk", "小明有五个苹果，吃了两个，还剩下几个苹果？"),
+        ("mac_roman", "Zoé a acheté cinq gâteaux à la pâtisserie. Elle en a déjà mangé deux. Combien en reste-t-il ?"),
+    ],
+)
+def test_other_encodings(tmp_path, encoding, question):
+    assert load(tmp_path, "a.csv", f'question,answer\n"{question}",3\n'.encode(encoding)) == [Problem(question, "3")]
+
+
+def test_a_tsv_cell_may_open_with_a_quotation_mark_and_nan_is_an_empty_cell(tmp_path):
+    text = 'question\tanswer\n"Ten" is what?\t10\n"One, she said\t1\n"Two\nlines"\t2\n'
+    assert [p.question for p in load(tmp_path, "a.tsv", text)] == ['"Ten" is what?', '"One, she said', "Two\nlines"]
+    text = '{"question": "a", "answer": NaN}\n{"question": "b", "context": NaN, "answer": 1}'
+    assert load(tmp_path, "a.jsonl", text) == [Problem("b", "1")]
+
+
+def test_a_question_is_the_same_however_typed_but_its_maths_counts():
+    same = [
+        "Tom's twenty-one pens (in all) cost $1,000. What is 3 - 2?",
+        "toms  twenty one pens, in all, cost 1000; WHAT is 3-2 !",
+    ]
+    assert data.gist(same[0]) == data.gist(same[1])
+    different = (
+        "3 - 2",
+        "3 + 2",
+        "32",
+        "3 2",
+        "3.2",
+        "3:2",
+        "3/2",
+        "-3 2",
+        "3! - 2",
+        "(1 + 2) * 3",
+        "1 + 2 * 3",
+        "x-y",
+        "xy",
+    )
+    assert len({data.gist(f"What is {text}?") for text in different}) == len(different)

@@ -3,21 +3,19 @@
 import pytest
 import torch
 import transformers
-from conftest import KeepGradients, make_lm
+from conftest import KeepGradients, make_lm, make_model, make_tokenizer, tensor
 
 import grpo
-import runtime
-import sampler
-import storage
-from grpo import Objective
-from sampler import Sampling
+from cooper_rl import runtime, storage
+from cooper_rl.fast import FastModel
+from grpo import Objective, Sampling
 
 QUESTIONS = ["What is 1 + 2 + 3 + 0 ?", "1", "", "What is 2 ?"]
 ADVANTAGES = torch.tensor([[1.0, -2, 0.5], [0, 0, 0], [-1, 0.3, 2], [0.2, 1, -1]])
 
 
 def plain_logits(lm, ids):
-    return lm.model(runtime.tensor([ids])).logits[0]
+    return lm.model(tensor([ids])).logits[0]
 
 
 def plain_logprobs(lm, prompt, completion, temperature):
@@ -34,13 +32,9 @@ def plain_gradient(lm, reference, groups, o):
             d = plain_logprobs(reference, group.prompt, completion, o.temperature).detach() - logp
             losses.append(-advantage * logp + o.beta * (d.exp() - d - 1))
     torch.cat(losses).mean().backward()
-    (kept := KeepGradients(lm.model)).step(0)
+    (kept := KeepGradients(lm.model)).step()
+    kept.zero_grad()
     return kept.gradient
-
-
-@pytest.fixture(autouse=True)
-def in_fp32(monkeypatch):
-    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
 
 
 @pytest.mark.parametrize("budget, beta", [(1, 0.1), (40, 0.0), (4096, 0.1)])
@@ -60,7 +54,7 @@ def in_fp32(monkeypatch):
 def test_gradient_equals_the_plain_computation(kind, options, plain_head, budget, beta):
     lm, reference = make_lm(kind, **options), make_lm(kind, seed=1, **options)
     assert lm.plain_head == plain_head
-    groups = sampler.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0)
+    groups = grpo.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0)
     assert len({len(c) for group in groups for c in group.completions}) > 1
     objective, kept = Objective(0.7, 0.2, beta), KeepGradients(lm.model)
     grpo.update_policy(lm, reference, kept, groups, ADVANTAGES, objective, budget)
@@ -70,7 +64,7 @@ def test_gradient_equals_the_plain_computation(kind, options, plain_head, budget
 
 def test_each_prompt_runs_once_and_tied_groups_not_at_all():
     lm = make_lm()
-    groups = [sampler.Group([1] * 50, [[4, 0]] * 3, [], []), sampler.Group([2] * 50, [[5, 0]] * 3, [], [])]
+    groups = [grpo.Group([1] * 50, [[4, 0]] * 3, [], []), grpo.Group([2] * 50, [[5, 0]] * 3, [], [])]
     seen = []
     lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
     grpo.update_policy(lm, None, KeepGradients(lm.model), groups, ADVANTAGES[:2], Objective(beta=0), 60)
@@ -79,16 +73,15 @@ def test_each_prompt_runs_once_and_tied_groups_not_at_all():
 
 def test_entropy_is_the_mean_over_the_groups_that_ran():
     lm = make_lm()
-    groups = [sampler.Group([1, 4], [[5, 0]] * 3, [], []), sampler.Group([2], [[6, 6, 0]] * 3, [], [])]
+    groups = [grpo.Group([1, 4], [[5, 0]] * 3, [], []), grpo.Group([2], [[6, 6, 0]] * 3, [], [])]
     stats = grpo.update_policy(lm, None, KeepGradients(lm.model), groups, ADVANTAGES[:2], Objective(beta=0), 60)
     expected = torch.distributions.Categorical(logits=plain_logits(lm, [1, 4, 5])[1:]).entropy().mean()
     assert stats["entropy"] == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_bf16_compute_stays_close_and_starts_at_zero_kl(monkeypatch):
-    lm, reference = make_lm(initializer_range=0.1), make_lm(initializer_range=0.1)
-    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.bfloat16)
-    groups, kept = sampler.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0), KeepGradients(lm.model)
+def test_bf16_compute_stays_close_and_starts_at_zero_kl():
+    lm, reference = (make_lm(initializer_range=0.1, dtype=torch.bfloat16) for _ in range(2))
+    groups, kept = grpo.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0), KeepGradients(lm.model)
     assert grpo.update_policy(lm, reference, kept, groups, ADVANTAGES, Objective(), 64)["kl"] == 0
     expected = plain_gradient(lm, reference, groups, Objective())
     assert 0 < (kept.gradient - expected).norm() < 0.05 * expected.norm()
@@ -96,7 +89,7 @@ def test_bf16_compute_stays_close_and_starts_at_zero_kl(monkeypatch):
 
 def test_dropout_is_off_and_later_updates_are_clipped():
     lm, reference = make_lm("gpt2", resid_pdrop=0.1), make_lm("gpt2", resid_pdrop=0.1)
-    groups = sampler.rollout(lm, QUESTIONS, 3, Sampling(12, 0.7), seed=0)
+    groups = grpo.rollout(lm, QUESTIONS, 3, Sampling(12, 0.7), seed=0)
     arguments = groups, ADVANTAGES, Objective(0.7, clip=1e-4), 64
     stats = grpo.update_policy(lm, reference, runtime.Learner(lm.model, lr=0), *arguments, updates=2)
     assert stats["kl"] == 0 and stats["clip_share"] == 0
@@ -106,7 +99,7 @@ def test_dropout_is_off_and_later_updates_are_clipped():
 
 def test_the_stop_token_gets_gradient_when_it_is_also_the_pad():
     lm = make_lm()
-    groups = [sampler.Group([1, 4], [[0], [5, 6]], [], [])]
+    groups = [grpo.Group([1, 4], [[0], [5, 6]], [], [])]
     before = plain_logprobs(lm, [1, 4], [0], 1).item()
     learner = runtime.Learner(lm.model, 1e-3, weight_decay=0)
     grpo.update_policy(lm, None, learner, groups, torch.tensor([[1.0, 0.0]]), Objective(beta=0), 64)
@@ -130,29 +123,31 @@ def test_a_bf16_checkpoint_with_a_tied_head_trains_in_fp32_and_reloads(tmp_path)
     start = make_lm(tie_word_embeddings=True)
     storage.export(start.model.bfloat16(), start.tokenizer, tmp_path / "start")
     (tmp_path / "start/generation_config.json").write_text('{"do_sample": false, "top_k": 3, "eos_token_id": 0}')
-    lm = sampler.LanguageModel.load(str(tmp_path / "start"))
+    lm = grpo.LanguageModel.load(str(tmp_path / "start"))
     before = torch.nn.utils.parameters_to_vector(lm.model.parameters()).clone()
-    groups = sampler.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0)
+    groups = grpo.rollout(lm, QUESTIONS, 3, Sampling(12), seed=0)
     grpo.update_policy(lm, None, runtime.Learner(lm.model, 1e-6), groups, ADVANTAGES, Objective(beta=0), 64)
     assert (torch.nn.utils.parameters_to_vector(lm.model.parameters()) != before).float().mean() > 0.95
     storage.export(lm.model, lm.tokenizer, tmp_path / "end")
     reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "end").to(runtime.device())
-    torch.testing.assert_close(reloaded(runtime.tensor([[1, 4]])).logits[0], plain_logits(lm, [1, 4]))
+    torch.testing.assert_close(reloaded(tensor([[1, 4]])).logits[0], plain_logits(lm, [1, 4]))
 
 
-@pytest.mark.parametrize("updates", [1, 3])
-def test_the_fast_update_has_the_gradient_of_the_plain_one(updates):
+@pytest.mark.parametrize("kind", [grpo.LanguageModel, FastModel])
+@pytest.mark.parametrize("updates, beta", [(1, 0.1), (3, 0.1), (3, 0.0)])
+def test_the_fast_update_has_the_gradient_and_the_metrics_of_the_plain_one(updates, beta, kind):
     """Later updates are off-policy, so the ratio and the clip count too."""
 
     class Descend(KeepGradients):
-        def step(self, loss):
+        def step(self):
             for p in self.model.parameters():
                 p.data -= 0.02 * p.grad
-            return super().step(loss)
+            super().step()
 
-    plain, fast, reference = make_lm(), make_lm(), make_lm(seed=1)
-    groups, objective = sampler.rollout(plain, QUESTIONS, 3, Sampling(12), seed=0), Objective(0.7, 0.05, 0.1)
-    grpo.plain_update(plain, reference, expected := Descend(plain.model), groups, ADVANTAGES, objective, updates)
+    plain, fast, reference = (kind(make_model(seed=seed), make_tokenizer()) for seed in (0, 0, 1))
+    groups, objective = grpo.rollout(plain, QUESTIONS, 3, Sampling(12), seed=0), Objective(0.7, 0.05, beta)
+    expected = Descend(plain.model)
+    logged = grpo.plain_update(plain, reference, expected, groups, ADVANTAGES, objective, updates)
     stats = grpo.update_policy(fast, reference, got := Descend(fast.model), groups, ADVANTAGES, objective, 40, updates)
     assert (got.gradient - expected.gradient).norm() < 1e-3 * expected.gradient.norm()
-    assert (stats["clip_share"] > 0) == (updates > 1)
+    assert (stats["clip_share"] > 0) == (updates > 1) and stats == pytest.approx(logged, abs=1e-4)

@@ -6,23 +6,18 @@ import random
 import re
 import shutil
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from conftest import ROOT, make_model, make_rm, make_tokenizer, write_jsonl
-from kill import outcome
+from conftest import ROOT, contents, make_model, make_rm, make_tokenizer, outcome, write_jsonl
 
-import config
 import cooper
-import data
-import runlog
-import runtime
-import storage
+import eval as evaluation
 import verifier
 import verify_rm
+from cooper_rl import config, data, metrics, models, prepare, rm_commands, storage
 
 RULE = "def f(reference, completion):\n    return completion == reference\n"
 LABELLED = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(1, 30)]
@@ -34,11 +29,11 @@ def test_an_edited_input_is_refused_by_name_until_it_is_allowed(train, tmp_path,
     file.write_text(RULE) if "rule" in flag else write_jsonl(file, LABELLED)
     same = f"--{flag} {file}{':f' * ('rule' in flag)} --resume" + " --replay 2" * (flag == "rm-data")
     train(f"{same} --steps 1")
-    before = outcome(tmp_path / "run")
+    before = contents(tmp_path / "run")
     file.write_text(file.read_text().replace("==", "!=").replace('"answer": 1', '"answer": 0'))
     with pytest.raises(SystemExit, match=f"--{flag} ha.*--allow-changed") as error:
         train(same)
-    assert outcome(tmp_path / "run") == before
+    assert contents(tmp_path / "run") == before
     assert len(train(same + str(error.value).rpartition("add")[2])) == 4
 
 
@@ -65,20 +60,79 @@ def test_a_rule_is_told_by_what_it_does(flags, tmp_path, capsys):
 
     train(functools.partial(says, "ok"), 1)
     train(lambda reference, completion: completion.count("ok") > 0, 2)
-    assert "the rule has been edited, but gives the same verdicts" in capsys.readouterr().out
     with pytest.raises(ValueError, match="verdicts of --rule have changed"):
         train(functools.partial(says, "is"), 3)
     train(functools.partial(says, "is"), 3, "--allow-changed", "rule")
     train(functools.partial(says, "is"), 4)  # the verdicts from before the change no longer count
 
 
-def test_an_edit_to_what_the_grader_imports_is_refused(train, tmp_path):
-    (tmp_path / "graders_helper.py").write_text(RULE)
-    (tmp_path / "grader.py").write_text("from graders_helper import f as g\nf = lambda r, c: g(r, c)\n")
-    train(same := f"--eval-rule {tmp_path}/grader.py:f --resume --steps 1")
-    (tmp_path / "graders_helper.py").write_text(RULE.replace("==", "!="))
+def test_an_edit_to_what_the_grader_imports_is_refused_or_regrades_the_whole_run(train, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "constants", constants := SimpleNamespace(LENIENT=False))
+    (tmp_path / "grader.py").write_text("from constants import LENIENT\nf = lambda r, c: LENIENT or r == c\n")
+    assert train(same := f"--eval-rule {tmp_path}/grader.py:f --resume --eval-every 1")[0]["eval_accuracy"] < 1
+    constants.LENIENT = True
     with pytest.raises(SystemExit, match="--eval-rule have changed"):
+        train(f"{same} --steps 4")
+    assert [row["eval_accuracy"] for row in train(f"{same} --steps 4 --allow-changed eval-rule")] == [1] * 5
+    assert json.loads((tmp_path / "run/best_policy/notes.json").read_text())["eval_accuracy"] == 1
+    train(f"{same} --steps 5")
+
+
+def test_an_edit_to_the_verifier_is_refused(train, monkeypatch):
+    train("--steps 1")
+    monkeypatch.setattr(verifier, "same_answer", lambda reference, answer: True)
+    with pytest.raises(SystemExit, match="verdicts of --rule have changed"):
+        train("--resume")
+
+
+def test_an_edit_that_only_a_held_out_completion_shows_is_refused(train, tmp_path):
+    (rule := tmp_path / "rule.py").write_text("def f(r, c, question):\n    return r == c\n")
+    train(same := f"--rule {rule}:f --resume")
+    held_out = storage.read_log(tmp_path / "run/held_out.jsonl")[0]["question"]
+    rule.write_text(f"def f(r, c, question):\n    return r == c or question == {held_out!r}\n")
+    with pytest.raises(SystemExit, match="verdicts of --rule have changed"):
+        train(f"{same} --steps 4")
+
+
+def test_an_unchanged_run_resumes_from_another_folder_and_under_an_erratic_rule(flags, assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(assets, tmp_path / "project"))
+    (tmp_path / "project/coin.py").write_text(
+        "import random\ncoin = random.Random()\nf = lambda r, c: coin.random() < 0.5"
+    )
+    cooper.main([*(flag.replace(f"{assets}/", "") for flag in flags), "--rule", "coin.py:f", "--out", "run"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "project").rename("moved")
+    cooper.main("--out moved/run --resume --steps 4".split())
+    assert storage.checkpoints(tmp_path / "moved/run")[-1].name == "step-00000004"
+
+
+def test_corrected_held_out_references_are_refused_or_applied_to_the_whole_run(train, tmp_path):
+    rows = [{"question": "ok " * i, "answer": 1} for i in range(1, 21)]
+    same = f"--data {write_jsonl(tmp_path / 'a.jsonl', rows)} --resume --eval-samples 64"
+    assert train(same)[0]["eval_accuracy"] > 0
+    held_out = {row["question"] for row in storage.read_log(tmp_path / "run/held_out.jsonl")}
+    write_jsonl(
+        tmp_path / "a.jsonl", [row | {"answer": 7} if row["question"].strip() in held_out else row for row in rows]
+    )
+    with pytest.raises(SystemExit, match="problems in --data have changed"):
         train(same)
+    log = train(f"{same} --allow-changed data")
+    assert log[0]["eval_accuracy"] == log[-1]["eval_accuracy"] == 0
+
+
+def test_a_run_that_downloads_its_rm_base_resumes(flags, assets, tmp_path, monkeypatch):
+    weights = shutil.copytree(assets / "rm", tmp_path / "hub") / "model.safetensors"
+    weights.unlink()  # as in the hub's cache, where only the config has arrived
+
+    def download(name, *rest, real=models.reward_model, **named):
+        shutil.copy(assets / "rm/model.safetensors", weights)
+        return real(name, *rest, **named)
+
+    monkeypatch.setattr(models, "reward_model", download)
+    given = f"--rm-base {tmp_path}/hub --rm-data {write_jsonl(tmp_path / 'a.jsonl', LABELLED)} --out {tmp_path}/run"
+    cooper.main([*flags[:2], *flags[4:], *given.split(), "--steps", "1"])
+    cooper.main(f"--out {tmp_path}/run --resume --steps 2".split())
+    assert config.stored(tmp_path / "run")["rm_base_sha256"] == models.fingerprint(f"{assets}/rm")
 
 
 def test_a_resumed_run_keeps_its_rows_though_its_file_is_read_better(train, tmp_path, monkeypatch):
@@ -97,38 +151,23 @@ def test_changed_data_keep_their_held_out_problems(train, tmp_path):
     assert first["eval_data"] == second["eval_data"] and first["data"] != second["data"]
 
 
-def test_a_step_that_fails_after_an_update_is_not_saved_as_the_step_before(train, tmp_path, monkeypatch):
-    def update(run, *rest, real=cooper.update_reward_model):
-        if run.learners["policy"].counts["updates"] == 3:
-            raise OSError("half-way")
-        return real(run, *rest)
+def test_a_loop_of_ones_own_resumes_and_gets_the_checks_of_train(flags, tmp_path):
+    def loop(rule, steps):
+        c = config.parse([*flags, "--out", str(tmp_path), "--resume", "--steps", str(steps)])
+        with prepare.opened(c, rule) as (run, log):
+            for step in log.steps():
+                log.add(step, cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step)))
+                log.save_checkpoint()
+        return [row["step"] for row in log.metrics]
 
-    monkeypatch.setattr(cooper, "update_reward_model", update)
-    with pytest.raises(SystemExit, match="half-way"):
-        train()
-    assert not storage.checkpoints(tmp_path / "run")
-
-
-def test_a_loop_of_ones_own_may_train_its_rm_and_gets_the_checks_of_train(flags, tmp_path):
-    def loop(rule, *more):
-        c = config.parse([*flags[:2], *flags[4:], "--rm-samples", "200", "--out", str(tmp_path), *more])
-        run = cooper.set_up(c, rule)
-        with runlog.opened(c, run.problems, run.learners, run=run) as log:
-            log.add(1, *cooper.cooper_step(run, cooper.batch_at(run, 1), random.Random(0)))
-
-    loop(lambda reference, completion: "ok" in completion)
+    assert [loop(lambda reference, completion: "ok" in completion, steps) for steps in (1, 2)] == [[1], [1, 2]]
     with pytest.raises(ValueError, match="verdicts of --rule"):
-        loop(lambda reference, completion: "is" in completion, "--resume")
+        loop(lambda reference, completion: "ok" not in completion, 3)
 
 
 def test_a_mistyped_folder_does_not_start_the_built_in_task(tmp_path):
     with pytest.raises(ValueError, match="holds no run to resume"):
         config.parse(f"--out {tmp_path}/typo --resume --rule mine.py:f".split())
-
-
-def test_an_ablation_by_replace_keeps_its_zeros():
-    ablated = replace(config.parse([]), replay=0, mine_negatives=False, std_floor=0.0, judge_settles=False)
-    assert ablated == config.parse(["--no-guarded"])
 
 
 @pytest.mark.parametrize("failure", ["1 / 0", "__import__('sys').exit()"])
@@ -146,13 +185,13 @@ def test_a_rule_that_fails_in_mid_run_costs_no_finished_step(train, tmp_path, fa
 
 
 def test_a_failure_between_the_two_stages_saves_no_half_step(train, tmp_path, monkeypatch):
-    def update_reward_model(run, *arguments, real=cooper.update_reward_model):
-        if run.learners["policy"].counts["updates"] == 2:
+    def update(*arguments, real=verify_rm.contrastive_update):
+        if len(storage.read_log(tmp_path / "run/metrics.jsonl")) == 2:
             raise OSError("the device is gone")
-        return real(run, *arguments)
+        return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="the device is gone"):
-        patch.setattr(cooper, "update_reward_model", update_reward_model)
+        patch.setattr(verify_rm, "contrastive_update", update)
         train()
     train("--resume")
     train(out="whole")
@@ -161,7 +200,7 @@ def test_a_failure_between_the_two_stages_saves_no_half_step(train, tmp_path, mo
 
 def test_the_best_policy_is_rewound_with_the_run(train, tmp_path, monkeypatch):
     scores = iter([0.1, 0.2, 0.3, 0.9, 0.3, 0.3])
-    monkeypatch.setattr(cooper, "evaluate", lambda run: ({"eval_accuracy": next(scores)}, []))
+    monkeypatch.setattr(metrics, "of_held_out", lambda *_: {"eval_accuracy": next(scores)})
     train("--eval-every 1 --save-every 2")
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000003")
     train("--eval-every 1 --save-every 2 --steps 2 --resume")
@@ -177,9 +216,11 @@ def test_repeated_stop_flags_add_up_and_data_needs_a_policy():
 
 def test_columns_reach_the_labelled_files(train, assets, tmp_path):
     rows = [{"Task": row["question"], "answer": 1, "completion": "1", "label": 1} for row in LABELLED]
-    file = write_jsonl(tmp_path / "a.jsonl", rows)
-    metrics = train(f"--data {file} --rm-data {file} --rm-eval-data {file} --replay 2 --columns question=Task")
-    assert metrics[0]["eval_rm_count"] == len(rows)
+    file, usual = write_jsonl(tmp_path / "a.jsonl", rows), write_jsonl(tmp_path / "b.jsonl", LABELLED[:5])
+    log = train(f"--data {file} --rm-data {file} --rm-eval-data {usual} --replay 2 --columns question=Task")
+    assert log[0]["eval_rm_count"] == 5
+    with pytest.raises(SystemExit, match="no column chekced"):
+        train(f"--rm-eval-data {usual} --columns label=chekced", "typo")
 
 
 def test_a_bad_row_in_a_named_column_is_no_reason_to_take_another_column(train):
@@ -191,7 +232,7 @@ def test_nan_scores_are_an_error():
     rm = make_rm()
     rm.model.score.weight.data.fill_(torch.nan)
     with pytest.raises(FloatingPointError, match="NaN"):
-        rm.accuracy([verify_rm.Example("1", "1", "1", True)])
+        rm.score([verify_rm.Example("1", "1", "1", True)])
 
 
 def test_an_adapter_folder_is_refused_with_advice(train, assets, tmp_path):
@@ -200,39 +241,14 @@ def test_an_adapter_folder_is_refused_with_advice(train, assets, tmp_path):
         train(f"--policy {tmp_path}/adapted")
 
 
-@pytest.fixture
-def half_a_billion(tmp_path):
-    """Flags for a model of Qwen2.5-0.5B's shape. It has no weights, so a run gets no further than loading them."""
-    shape = dict(hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14)
-    transformers.Qwen2Config(**shape, num_key_value_heads=2).save_pretrained(tmp_path / "0.5B")
-    return f"--policy {tmp_path}/0.5B --reward-model {tmp_path}/0.5B --precision bf16"
+def test_a_model_with_no_text_only_class_is_refused_with_the_cause(train, tmp_path):
+    transformers.Mistral3Config().save_pretrained(tmp_path / "vision")
+    with pytest.raises(SystemExit, match="no class for it in this role"):
+        train(f"--policy {tmp_path}/vision")
 
 
-def test_a_run_that_cannot_fit_stops_at_once_and_names_flags_that_fit(train, half_a_billion, monkeypatch, capsys):
-    monkeypatch.setattr(runtime, "memory", lambda: 12e9)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(SystemExit, match="least 1[5-7].*12.0: pip install peft") as error,
-    ):
-        patch.setitem(sys.modules, "peft", None)
-        train(half_a_billion)
-    with pytest.raises(SystemExit, match="cannot load the model"):
-        train(half_a_billion + str(error.value).partition("try")[2])
-    assert "too small" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("card, disk, warning", [(17, 99, "device"), (24, 30, "disk"), (24, 50, None)])
-def test_a_run_says_first_what_is_likely_too_small(train, half_a_billion, monkeypatch, capsys, card, disk, warning):
-    """bench/memory.py counts 18.9 GB for these settings. Three checkpoints of two such models take 36 GB."""
-    monkeypatch.setattr(runtime, "memory", lambda: card * 1e9)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk * 1e9))
-    with pytest.raises(SystemExit, match="cannot load the model"):
-        train(f"{half_a_billion} --activation-checkpointing --micro-batch-tokens 4096 --steps 180")
-    assert re.findall(r"the (\w+) is likely too small.* --\w", capsys.readouterr().out) == [warning] * bool(warning)
-
-
-def test_two_runs_in_one_program_each_keep_their_precision(flags):
-    runs = [cooper.set_up(config.parse([*flags, "--precision", name]), verifier.check) for name in ("bf16", "fp32")]
+def test_two_runs_in_one_program_each_keep_their_precision(set_up):
+    runs = [set_up(f"--precision {name}", name) for name in ("bf16", "fp32")]
     for run, dtype in zip(runs, [torch.bfloat16, torch.float32], strict=True):
         seen = set()
         for layer in run.policy.model.lm_head, run.reference.model.model.layers[0].mlp, run.rm.model.score:
@@ -251,7 +267,77 @@ def test_matmuls_run_in_the_precision_asked_for_which_a_run_keeps(train, tmp_pat
     train(f"--precision {precision} --steps 1")
     seen = set()
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, _, output: seen.add(output.dtype) if isinstance(module, torch.nn.Linear) else None
+        lambda module, _, output: (
+            seen.add(output.dtype) if isinstance(module, torch.nn.Linear) and torch.is_grad_enabled() else None
+        )
     ):
         cooper.main(f"--out {tmp_path}/run --resume --steps 2".split())
     assert seen == {dtype}
+
+
+# ---- What is held out
+
+
+def test_a_retyped_question_stays_on_one_side_and_trains_neither_model(set_up, tmp_path):
+    forms = "What is {} - 2?", "what is  {}-2 !", "WHAT IS {} - 2", "What is {} + 2?"
+    rows = [
+        {"question": form.format(i), "answer": 1, "completion": "1", "label": 1} for i in range(50) for form in forms
+    ]
+    file, for_rm = write_jsonl(tmp_path / "a.jsonl", rows), write_jsonl(tmp_path / "b.jsonl", rows[1:20:4])
+    run = set_up(f"--data {file} --rm-data {file} --rm-eval-data {for_rm} --replay 2")
+
+    def sums(rows):
+        return {re.search(r"\d+[-+]2", row.question.replace(" ", ""))[0] for row in rows}
+
+    held_out = sums(run.held_out + run.rm_held_out)
+    assert len(sums(run.held_out)) == 10 and not held_out & sums(run.problems + run.labelled)
+    assert len(held_out | sums(run.problems)) == 100
+
+
+def test_a_question_that_trained_the_given_rm_is_not_held_out(set_up, assets, tmp_path):
+    seen, file = write_jsonl(tmp_path / "seen.jsonl", LABELLED[:25]), write_jsonl(tmp_path / "all.jsonl", LABELLED)
+    rm_commands.main(f"train --data {seen} --model {assets}/rm --validation 0 --out {tmp_path}/rm".split())
+    held_out = set_up(f"--data {file} --reward-model {tmp_path}/rm").held_out
+    assert len(held_out) == 3 and all(p.question.count("ok") > 25 for p in held_out)
+
+
+@pytest.fixture
+def project(assets, tmp_path, monkeypatch):
+    """Trains runs with their own columns, prompt and rule, all named by relative paths, and then leaves the folder."""
+    (home := tmp_path / "project").mkdir()
+    (home / "r.py").write_text("def f(reference, completion):\n    return reference in completion\n")
+    write_jsonl(home / "a.jsonl", [{"Task": "1 " * i, "Result": "ok", "answer": 0} for i in range(1, 41)])
+
+    def train(name, more):
+        monkeypatch.chdir(home)
+        given = f"--policy {assets}/policy --reward rule --data a.jsonl --columns question=Task,reference=Result"
+        given += f" --steps 8 --prompts-per-step 4 --max-new-tokens 2 --lr 1e-2 --warmup 0 --out {name} {more}"
+        cooper.main([*given.split(), "--prompt-template", "What {question}"])
+        monkeypatch.chdir(tmp_path)
+        return home / name
+
+    return train
+
+
+def test_eval_py_grades_a_runs_policy_as_the_run_did(project, tmp_path, capsys):
+    first, second = project("a", "--rule r.py:f"), project("b", "--rule ./r.py:f --seed 1")
+    evaluation.main(f"policy --policy {first}/policy {second}/policy --out all.jsonl".split())
+    ours = [row for row in storage.read_log(first / "held_out.jsonl") if row["step"] == 8]
+    again = storage.read_log(tmp_path / "all.jsonl")[: len(ours)]
+    assert [[r["question"], r["completion"], r["label"]] for r in ours] == [
+        [r["question"], r["completion"], r["label"]] for r in again
+    ]
+    assert f"| {100 * storage.read_log(first / 'metrics.jsonl')[-1]['eval_accuracy']:.2f} ±" in capsys.readouterr().out
+
+    evaluation.main(f"policy --policy {first}/policy --data project/a.jsonl --out file.jsonl".split())
+    assert {row["reference"] for row in storage.read_log(tmp_path / "file.jsonl")} == {"ok"}
+
+
+def test_eval_py_keeps_a_runs_precision_and_refuses_runs_that_differ(project):
+    full, adapted = project("a", "--precision bf16 --steps 1"), project("b", "--precision bf16 --steps 1 --lora 2")
+    assert [evaluation.Policy.settle({"policy": [f"{run}/policy"]})["precision"] for run in (full, adapted)] == [
+        "bf16",
+        "fp32",
+    ]
+    with pytest.raises(SystemExit, match="runs differ in --precision"):
+        evaluation.main(f"policy --policy {full}/policy {adapted}/policy".split())

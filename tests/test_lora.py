@@ -3,26 +3,22 @@
 import pytest
 import torch
 import transformers
-from conftest import changed, make_lm, run, write_jsonl
-from kill import outcome
+from conftest import changed, make_lm, outcome, run, tensor, write_jsonl
 from safetensors.torch import load_file
 
-import config
 import cooper
-import runtime
-import storage
-import verifier
 import verify_rm
+from cooper_rl import config, models, rm_commands, runtime, storage
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def dtype(request, monkeypatch):
-    monkeypatch.setattr(runtime, "compute_dtype", lambda: request.param)
+    monkeypatch.setattr(runtime, "compute_dtype", lambda _="auto": request.param)
     return request.param
 
 
-def test_the_policy_the_reference_and_the_assistant_share_frozen_weights(flags, assets, dtype):
-    loaded = cooper.set_up(config.parse([*flags, "--lora", "2", "--assistant", f"{assets}/policy"]), verifier.check)
+def test_the_policy_the_reference_and_the_assistant_share_frozen_weights(set_up, assets, dtype):
+    loaded = set_up(f"--lora 2 --assistant {assets}/policy")
     frozen = {p for p in loaded.policy.model.parameters() if not p.requires_grad}
     assert frozen == set(loaded.reference.model.parameters()) == set(loaded.helper.lm.model.parameters())
     assert {p.dtype for p in frozen} == {dtype}
@@ -33,7 +29,7 @@ def test_the_policy_the_reference_and_the_assistant_share_frozen_weights(flags, 
 def test_a_run_resumes_exactly_and_stores_only_what_it_trains(train, assets, tmp_path, dtype, more, capsys):
     same = f"--lora 2 --group-size 32 {more} --resume"
     metrics = train(same, "whole")
-    assert metrics[1]["kl"] == 0 and metrics[3]["kl"] > 0 and "gives way" not in capsys.readouterr().out
+    assert metrics[1]["kl"] == 0 and metrics[3]["kl"] > 0 and "gives way" not in capsys.readouterr().err
     train(f"{same} --steps 2", "parts")
     train(same, "parts")
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
@@ -55,9 +51,8 @@ def test_a_run_resumes_exactly_and_stores_only_what_it_trains(train, assets, tmp
     ],
 )
 def test_the_export_is_an_ordinary_model_with_the_same_logits(kind, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
-    start, ids = make_lm(kind, **options), runtime.tensor([[1, 4, 5]])
-    before, lm = start.model(ids).logits, start.with_adapters(2)
+    start, ids = make_lm(kind, **options), tensor([[1, 4, 5]])
+    before, lm = start.model(ids).logits, models.with_adapters(start, 2)
     for p in lm.model.parameters():
         if p.requires_grad:
             torch.nn.init.normal_(p, std=0.3)
@@ -71,7 +66,7 @@ def test_the_export_is_an_ordinary_model_with_the_same_logits(kind, options, tmp
 def test_the_recipe_trains_an_rm(assets, tmp_path, dtype, capsys):
     rows = [{"question": f"{i:03b}", "answer": 1, "completion": t, "label": t == "1"} for i in range(60) for t in "12"]
     given = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --out {tmp_path}/rm"
-    verify_rm.main(f"{given} --lora 4 --lr 2e-2 --batch-size 8 --epochs 6".split())
+    rm_commands.main(f"{given} --lora 4 --lr 2e-2 --batch-size 8 --epochs 6".split())
     assert "validation accuracy 1.000" in capsys.readouterr().out
     right, wrong = verify_rm.RewardModel.load(f"{tmp_path}/rm").score([verify_rm.Example("q", "1", t) for t in "12"])
     assert right > 0.5 > wrong

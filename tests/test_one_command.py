@@ -1,17 +1,16 @@
 """A run that trains its own reward model first, and a task that is not maths."""
 
 import shutil
+import sys
 
 import pytest
-from conftest import ROOT, Says, changed, interrupt, write_jsonl
-from kill import outcome
+from conftest import ROOT, Says, changed, interrupt, outcome, write_jsonl
 
-import assistant
 import cooper
 import eval as evaluation
-import rm_recipe
-import storage
+import verifier
 import verify_rm
+from cooper_rl import assistant, rm_recipe, storage
 
 
 @pytest.fixture
@@ -27,11 +26,14 @@ def test_the_rm_is_trained_first_and_never_on_held_out_problems(train, tmp_path,
     assert len({row["question"] for row in storage.read_log(folder / "completions.jsonl")}) == 9
 
 
-@pytest.mark.parametrize("name, after", [("rollout", 2), ("rule_label", 100), ("cross_entropy_backward", 7)])
+@pytest.mark.parametrize(
+    "name, after", [("grpo.rollout", 2), ("cooper_rl.rules.label", 100), ("verify_rm.cross_entropy_backward", 7)]
+)
 def test_the_recipe_survives_a_kill(train, tmp_path, monkeypatch, name, after):
     monkeypatch.setattr(rm_recipe, "SAVE_EVERY", 3)
     train("--guarded --steps 1", "whole")
-    interrupt(monkeypatch, rm_recipe, name, after)
+    owner, _, function = name.rpartition(".")
+    interrupt(monkeypatch, sys.modules[owner], function, after)
     with pytest.raises(SystemExit, match="130"):
         train("--guarded --steps 1", "parts")
     cooper.main(f"--out {tmp_path}/parts --resume".split())
@@ -55,10 +57,10 @@ def test_a_policy_with_no_correct_answer_stops_with_the_cause(train, tmp_path):
 def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train, tmp_path, monkeypatch, sound, more):
     def reply(prompt):
         said, _, reference = prompt.partition("solution: ")[2].partition("\n\nReference answer: ")
-        return "Yes" if not sound or said == reference[:1] else "No"
+        return "Yes" if not sound or verifier.verify(reference[:1], said) else "No"
 
     monkeypatch.setattr(assistant, "load", lambda *_: Says(reply))
-    train(f"--assistant http://127.0.0.1/v1 --steps 1 --max-new-tokens 1 {more}")
+    train(f"--assistant http://127.0.0.1/v1 --steps 1 --max-new-tokens 2 {more}")
     judged = {row["judge"] for row in storage.read_log(tmp_path / "run/rm_recipe/labelled.jsonl")}
     assert judged == ({True, False} if sound and not more else {None})
 

@@ -1,6 +1,7 @@
 """Real processes under torchrun, on gloo."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -10,16 +11,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, command, run, write_jsonl
-from kill import outcome, workers_of
+from conftest import ROOT, command, outcome, run, write_jsonl
 from safetensors.torch import load_file
 from worker import work
 
 import cooper
-import storage
-import verify_rm
+from cooper_rl import rm_commands, storage
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these with CUDA_VISIBLE_DEVICES=""')
+
+
+def workers_of(pid):
+    """torchrun puts its workers in sessions of their own, so a signal to its group misses them."""
+    return list(map(int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()))
 
 
 def wait_for_step(out, step):
@@ -80,12 +84,14 @@ def test_two_nodes_train_and_fail_together(flags, tmp_path):
 def test_ranks_share_the_data_order_and_sample_differently(flags, tmp_path):
     script = tmp_path / "spy.py"
     script.write_text(
-        "import sys, cooper, runtime, storage, pathlib\n"
-        "def spy(run, problems, rng, sample=cooper.sample):\n"
-        "    row = {'batch': [p.question for p in problems], 'same': sample(run, run.problems[:1], rng)[0].texts}\n"
+        "import sys, pathlib, cooper, grpo\n"
+        "from cooper_rl import runtime, storage\n"
+        "def spy(run, problems, rng, step=cooper.cooper_step):\n"
+        "    (same,) = grpo.rollout(run.policy, ['1'], 8, grpo.Sampling(2), rng.getrandbits(63))\n"
+        "    row = {'batch': [p.question for p in problems], 'same': same.texts}\n"
         "    storage.append_log(pathlib.Path(__file__).with_name(f'{runtime.rank()}.jsonl'), [row])\n"
-        "    return sample(run, problems, rng)\n"
-        "cooper.sample = spy\n"
+        "    return step(run, problems, rng)\n"
+        "cooper.cooper_step = spy\n"
         "cooper.main(sys.argv[1:])\n"
     )
     run(script, *flags, "--prompts-per-step", 9, "--out", tmp_path / "run", processes=2, env={"PYTHONPATH": str(ROOT)})
@@ -97,7 +103,7 @@ def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     rows = [{"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(12)]
     train = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --batch-size 5".split()
     run("verify_rm.py", *train, "--lr", "1e-3", "--out", tmp_path / "two", processes=2)
-    verify_rm.main([*train, "--lr", "1e-3", "--out", str(tmp_path / "one")])
+    rm_commands.main([*train, "--lr", "1e-3", "--out", str(tmp_path / "one")])
     weights = [load_file(Path(tmp_path, name, "model.safetensors")) for name in ("one", "two")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
@@ -107,5 +113,15 @@ def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     assert [row["question"] for row in storage.read_log(tmp_path / "e.jsonl")] == asked
 
 
-def test_sigkill_at_random_moments(flags):
-    assert "2 of 2 resumed runs match" in run("bench/kill.py", "--kills", "2", "--", *flags, "--steps", "30")
+def test_sigkill_during_a_save_and_between_saves_changes_nothing(train, flags, tmp_path):
+    train(same := "--steps 30 --save-every 2 --resume", "whole")
+    out, rng = tmp_path / "killed", random.Random(0)
+    for step, during_a_save in (rng.randint(3, 8), True), (rng.randint(15, 20), False):
+        with subprocess.Popen(command("cooper.py", *flags, *same.split(), "--out", out), cwd=ROOT) as process:
+            wait_for_step(out, step)
+            while during_a_save and not any(out.glob("checkpoints/.*.partial")) and process.poll() is None:
+                time.sleep(0.0005)
+            process.kill()
+        assert not (out / "policy").exists()
+    train(same, "killed")
+    assert outcome(out) == outcome(tmp_path / "whole")

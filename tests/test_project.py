@@ -1,17 +1,17 @@
 """What the docs promise: their names, their commands, the files to copy, the examples and the wheel."""
 
+import ast
 import doctest
 import importlib
 import json
+import math
 import os
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
-import zipfile
-from unittest.mock import Mock
+from pathlib import Path
 
 import gpu
 import memory
@@ -20,19 +20,36 @@ import torch
 from conftest import ROOT, make_model, make_tokenizer, run, write_jsonl
 from safetensors.torch import load_file
 
-import cli
-import config
 import eval as evaluation
-import storage
-import verify_rm
+from cooper_rl import cli, config, rm_commands, storage
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-MODULES = [path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py")]]
+# A file imports only from those before it.
+ORDER = """
+    grpo_loss verifier verify_rm grpo runtime cli readers storage fast models rules cells choices layouts data assistant
+    guards rm_recipe rm_commands toy migrate config metrics plots runlog folder inputs prepare measure
+    eval cooper __main__
+""".split()
+FILES = {path.stem: path for folder in (".", "kernels", "cooper_rl") for path in ROOT.glob(f"{folder}/*.py")}
+MODULES = {
+    name: "cooper_rl." * (path.parent.name == "cooper_rl") + name for name, path in FILES.items() if name != "__main__"
+}
 COMMANDS = re.findall(r"^(?:python|torchrun.*?) (cooper|verify_rm|eval)\.py(.*)", DOCS.replace("\\\n", ""), re.M)
 
 
+def test_five_scripts_hold_the_method_and_imports_run_one_way():
+    assert {path.stem for path in ROOT.glob("*.py")} == {"grpo", "verify_rm", "verifier", "cooper", "eval"}
+    assert sorted(FILES) == sorted(ORDER)
+    for name, path in FILES.items():
+        source = path.read_text().partition('\nif __name__ == "__main__"')[0]  # verify_rm.py hands on its commands
+        imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+        dotted = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for node in imports for alias in node.names]
+        used = {text.removeprefix("cooper_rl.").split(".")[0] for text in dotted}
+        assert not used & set(ORDER[ORDER.index(name) :]), name
+
+
 def test_docstring_examples():
-    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
+    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES.values()]
     assert sum(r.attempted for r in results) > 4 and not any(r.failed for r in results)
 
 
@@ -40,7 +57,7 @@ def test_what_the_docs_name_exists():
     names = re.findall(rf"`({'|'.join(MODULES)})\.(?!py|json)([\w.]+)", DOCS)
     assert len(names) > 15
     for module, path in names:
-        thing = importlib.import_module(module)
+        thing = importlib.import_module(MODULES[module])
         for part in path.split("."):
             thing = getattr(thing, part)
     for path in re.findall(r"\b(?:bench|docs|examples|tests|kernels)/\w+\.\w+", DOCS):
@@ -54,8 +71,7 @@ def test_the_docs_commands_have_valid_flags():
         if script == "cooper":
             config.parse(argv)
         else:
-            name = "_Compare" if argv[0] == "compare" else argv[0].title()
-            cli.parse_flags(getattr(evaluation if script == "eval" else verify_rm, name), argv[1:])
+            cli.parse_flags(getattr(evaluation if script == "eval" else rm_commands, argv[0].title()), argv[1:])
 
 
 def test_the_docs_quick_commands_print_what_the_docs_show():
@@ -71,38 +87,97 @@ def test_the_glossary_has_every_metric(flags, tmp_path):
     assert "rm_loss" in logged and not [key for key in logged if f"`{key}`" not in DOCS]
 
 
+def snippet(heading, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", DOCS.partition(f"## {heading}\n")[2].partition("\n## ")[0], re.S)
+
+
 @pytest.mark.parametrize(
-    "script, use",
+    "heading, files",
     [
-        ("grpo.py", "print(len(grpo.rollout(grpo.LanguageModel.load('{}/policy'), ['1'], 2, grpo.Sampling(2), 0)))"),
-        (
-            "assistant.py",
-            "import random; print(len(assistant.write_negatives(None, [assistant.Example(*'122')], random)))",
-        ),
-        (
-            "verify_rm.py",
-            "from verify_rm import *; rm = RewardModel.load('{}/rm'); pair = Example(*'122'), Example(*'123')"
-            "; print(contrastive_update(rm, runtime.Learner(rm.model, 1e-5), [pair])['pairs'])",
-        ),
+        ("The verifier", ["verifier.py", "verifier_math"]),
+        ("The reward model", ["verify_rm.py"]),
+        ("GRPO", ["grpo.py", "kernels"]),
+        ("GRPO", ["grpo.py", "kernels/grpo_loss.py"]),
+        ("The fused loss", ["kernels/grpo_loss.py"]),
     ],
 )
-def test_a_script_works_with_only_the_files_that_the_docs_list(script, use, assets, tmp_path):
-    (row,) = re.findall(rf"^\| `{script}` \| take along: (.*)", DOCS, re.M)
-    for name in [script, *re.findall(r"`(\S+)`", row)]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (shutil.copytree if name.endswith("/") else shutil.copy)(ROOT / name, tmp_path / name)
-    assert run("-c", f"import {script[:-3]}; {use.format(assets)}", cwd=tmp_path) == "1\n"
+def test_a_piece_works_in_an_empty_folder(heading, files, assets, tmp_path):
+    for name in files:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / Path(name).name)
+    (program,) = snippet(heading)
+    program = program.replace("runs/rm", f"{assets}/rm").replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", f"{assets}/policy"
+    )
+    run("-c", f"{program}\nimport sys; assert 'cooper_rl' not in sys.modules", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"])
-def test_cooper_in_trl(template, assets, tmp_path):
+EDITED = """
+import torch, grpo, grpo_loss
+lm = grpo.LanguageModel.load({policy!r})
+group = grpo.Group([1, 4], [[5, 6, 0], [7, 0]], [], [])
+grpo_loss.CPU_CHUNK = 2  # shorter than a completion
+
+class Shift:  # an optimizer that moves the weights a fixed way, so that the second update is off-policy
+    def __init__(self, sign): self.sign = sign
+    def zero_grad(self): lm.model.zero_grad()
+    def step(self):
+        lm.model.lm_head.weight.data[5] += self.sign * 0.05 * lm.states([grpo.Row([1, 4], [5], 0)])[0].detach()
+        self.sign *= -1
+
+def logprobs():
+    rows = [grpo.Row(group.prompt, ids, 0) for ids in group.completions]
+    return [lm.logits(row).double().log_softmax(-1)[range(len(row.completion)), row.completion] for row in rows]
+
+work = [group], torch.ones(1, 2), grpo.Objective(beta=0)
+losses = [grpo.plain_update(lm, None, Shift(1), *work, 2), grpo.update_policy(lm, None, Shift(1), *work, 64, 2)]
+old = logprobs()
+Shift(1).step()
+print([[(new - was).tolist() for new, was in zip(logprobs(), old)], [stats["loss"] for stats in losses]])
+"""
+
+
+@pytest.mark.parametrize("edit", [0, 1], ids=["higher upper clip", "ratio of the sequence"])
+def test_the_docs_edits_to_the_loss_take_effect_in_both_updates(edit, assets, tmp_path):
+    removed, added = (
+        [line[1:] for line in snippet("Changing the loss", "diff")[edit].splitlines() if line[0] == sign]
+        for sign in "-+"
+    )
+    source = (ROOT / "kernels/grpo_loss.py").read_text()
+    assert source.count(*removed) == 1
+    (tmp_path / "grpo_loss.py").write_text(source.replace(*removed, "\n".join(added)))
+    shutil.copy(ROOT / "grpo.py", tmp_path)
+    printed = run("-c", EDITED.format(policy=f"{assets}/policy"), cwd=tmp_path, env={"TRITON_INTERPRET": "1"})
+    log_ratios, losses = json.loads(printed)
+
+    def loss(upper, whole):  # the mean of two updates, the first of which has ratios of 1
+        ratios = [math.exp(sum(row) / len(row) if whole else x) for row in log_ratios for x in row]
+        return -(1 + sum(min(ratio, upper) for ratio in ratios) / 5) / 2
+
+    expected = loss(1.2, True) if edit else loss(1.28, False)
+    assert losses == pytest.approx([expected] * 2, abs=1e-5) and abs(expected - loss(1.2, False)) > 1e-3
+
+
+def test_grpo_py_says_what_it_is_for():
+    assert "cooper.py trains with it" in run("grpo.py")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The environment in which the built wheel is installed."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run("-m", "build", "--wheel", "--outdir", folder)
+    run("-m", "pip", "install", "--no-deps", "--target", folder / "site", *folder.glob("*.whl"))
+    return {"PYTHONPATH": str(folder / "site")}
+
+
+def test_cooper_in_trl(installed, assets, tmp_path):
     model = make_model(initializer_range=0.02)  # made to say "1" and stop, more often than not
     model.model.embed_tokens.weight.data = torch.eye(len(model.lm_head.weight), 16)
     model.lm_head.weight.data[0, 5], model.lm_head.weight.data[5, 11] = 1.5, 1.0
-    storage.export(model, make_tokenizer(chat_template=template), tmp_path / "policy")
+    storage.export(model, make_tokenizer(chat_template="{{ messages[0].content }}"), tmp_path / "policy")
     problems = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 1} for i in range(4)])
     inputs = tmp_path / "policy", assets / "rm", problems, tmp_path / "out"
-    printed = run(ROOT / "examples/trl_rewards.py", *inputs, cwd=tmp_path)
+    printed = run(ROOT / "examples/trl_rewards.py", *inputs, cwd=tmp_path, env=installed)
     assert printed.count("stage 2:") == printed.count("stage 2: {'pairs': 1") == 2  # two steps; none in evaluation
     log = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
     assert 0 < log["rewards/rm_reward/mean"] < 1
@@ -138,42 +213,25 @@ def test_the_memory_meter_on_a_worked_example():
     assert meter.peak == pytest.approx(12e9, rel=1e-6) and meter.alive == pytest.approx(8e9, rel=1e-6)
 
 
-def test_the_wheel_is_an_ordinary_package(flags, assets, tmp_path):
-    run("-m", "build", "--wheel", "--outdir", tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    top = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-    assert top == {"cooper_rl", "verifier.py"}
-    run("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
-    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
-    for name in {*MODULES, "verifier_math"} - {"verifier"}:  # the user's own files
+def test_the_wheel_holds_the_files_as_they_are_and_trains(installed, flags, tmp_path):
+    site = Path(installed["PYTHONPATH"])
+    top = {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"bin", "__pycache__"}
+    assert top == {"cooper_rl", "verifier_math", "grpo.py", "grpo_loss.py", "verify_rm.py", "verifier.py"}
+    for path in [*site.glob("*.py"), *site.glob("cooper_rl/*.py")]:
+        assert path.read_bytes() == FILES[path.stem].read_bytes()
+    there = {"cwd": tmp_path, "env": installed}
+    for name in "eval", "data", "config", "cooper":  # the user's own files
         (tmp_path / f"{name}.py").write_text("raise SystemExit('not yours')")
-
-    use = "".join(f"import cooper_rl.{path.stem}; " for path in ROOT.glob("*.py"))
-    use += "import verifier; from cooper_rl import verify_rm; verify_rm.fit, cooper_rl.runtime.read_log"
-    assert run("-c", f"{use}; print(verifier.verify('2', '4/2'))", **there) == "True\n"
-    assert run("-m", "verifier", "1", "1", **there).startswith("correct")
-    run(tmp_path / "site/bin/cooper", *flags, "--out", "run", **there)
+    run(site / "bin/cooper", *flags, "--out", "run", **there)
     run("-m", "cooper_rl", "--out", "run", "--resume", "--steps", "4", processes=2, **there)
-    collect = f"collect --policy run/policy --data {assets}/problems.jsonl --max-new-tokens 2 --out a.jsonl"
-    run("-m", "cooper_rl.verify_rm", *collect.split(), **there)
-    assert len(storage.read_log(tmp_path / "a.jsonl")) == 10
-    example = shutil.copy(ROOT / "examples/trl_rewards.py", tmp_path / "site")
-    inputs = assets / "policy", assets / "rm", assets / "problems.jsonl", "trl"
-    assert run(example, *inputs, **there).count("stage 2:") == 2
+    assert storage.read_log(tmp_path / "run/metrics.jsonl")[-1]["step"] == 4
+    assert run("-m", "verify_rm", "train", "--help", **there).startswith("usage: python -m verify_rm train")
     assert run("-m", "cooper_rl.eval", "plot", "--help", **there).startswith("usage: python -m cooper_rl.eval plot")
-
-
-def test_the_build_fails_on_an_import_that_it_cannot_rewrite(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", Mock(BuildHookInterface=object))
-    in_package = runpy.run_path(str(ROOT / "install/build_hook.py"))["in_package"]
-    for source in "import os, data\n", "import grpo_loss\n":
-        with pytest.raises(ValueError, match="rewrite"):
-            in_package(source, ["data"])
 
 
 def test_no_file_uses_anothers_underscored_names():
     ours = "|".join([*MODULES, "evaluation", "compare", "reading", "log", "run"])
-    for folder in ".", "kernels", "verifier_math", "bench", "examples":
+    for folder in ".", "kernels", "verifier_math", "cooper_rl", "bench", "examples":
         for path in ROOT.glob(f"{folder}/*.py"):
             text = path.read_text().replace("config._attn_implementation", "")  # that config is transformers'
             assert not re.findall(rf"\b(?:{ours})\._[a-zA-Z]\w*|^from .* import .*\b_[a-zA-Z]\w*", text, re.M), path
@@ -185,16 +243,3 @@ def test_run_sh_refuses_an_old_python_before_it_installs_anything(tmp_path):
     old = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run([tmp_path / "run.sh"], env=old, capture_output=True, text=True)
     assert done.returncode == 1 and "PYTHON=python3.12" in done.stderr and not (tmp_path / ".venv").exists()
-
-
-def test_the_calls_that_the_docs_show_run(assets):
-    snippets = re.findall(r"```python\n(.*?)```", DOCS, re.S)
-    assert len(snippets) >= 3
-    program = "\n".join(snippets).replace("runs/rm", f"{assets}/rm")
-    run("-c", program, env={"PYTHONPATH": str(ROOT / "kernels")})
-
-
-def test_the_logger_imports_no_trainer():
-    assert (
-        run("-c", "import runlog, sys; print({'toy', 'grpo', 'verify_rm', 'sampler'} & set(sys.modules))") == "set()\n"
-    )

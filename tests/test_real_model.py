@@ -5,7 +5,7 @@ import transformers
 from conftest import write_jsonl
 
 import cooper
-import storage
+from cooper_rl import storage
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

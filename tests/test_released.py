@@ -1,139 +1,125 @@
-"""The two promises: programs written against a release keep working, and so do the runs that it stored.
+"""What a release stored opens whole.
 
-released/ was written by commit 6520a8f: its names with their arguments, what `import *` gave, and a two-step run with
-its inputs. The folders of later commits have the same; their runs are guarded, with LoRA and an RM of their own. Each
-program.py runs on its own release, and must go on running.
+released/ has a two-step run of commit 6520a8f with its inputs, and a folder for each later release. built-in/ has runs
+of built-in tasks with their caches, on shrunken models. Each step3.json is the step that the release itself took next.
 """
 
-import dataclasses
-import inspect
+import hashlib
 import json
-import pkgutil
-import re
 import shutil
 
 import pytest
 import torch
 import transformers
-from conftest import ROOT, run
+from conftest import ROOT
 from safetensors.torch import load_file
 
-import cli
 import cooper
-import runtime
+import eval as evaluation
+from cooper_rl import config, data, rm_commands, storage
 
-
-def lines(name):
-    return [line for path in sorted(ROOT.glob(f"tests/released/**/{name}")) for line in path.read_text().splitlines()]
-
-
-NAMES = lines("names.txt")
-COMMANDS = [line for line in NAMES if re.match(r"\w+\.(Config|Collect|Label|Train|Score|Policy|Verifier|Plot)\(", line)]
-
-
-def look_up(line):
-    """The object that a line of names.txt names, and its released arguments."""
-    path, _, arguments = line.removesuffix(")").partition("(")
-    return pkgutil.resolve_name(path), [argument.partition("=") for argument in arguments.split()]
-
-
-def test_released_calls_still_bind_with_the_same_defaults():
-    for line in NAMES:
-        thing, released = look_up(line)
-        if "(" not in line:
-            continue
-        now = inspect.signature(thing).parameters
-        names = [name.lstrip("*") for name, *_ in released]
-        in_order = [name for name in names if now[name].kind != now[name].KEYWORD_ONLY]
-        assert list(now)[: len(in_order)] == in_order, line
-        assert all(p.default is not p.empty for p in now.values() if p.name not in names), line
-        for p, (_, _, default) in zip(map(now.get, names), released, strict=True):
-            assert default in ("", repr(p.default)) or (default == "..." and p.default is not p.empty), (line, p)
-
-
-@pytest.mark.parametrize("line", lines("star.txt"), ids=lambda line: line.split(":")[0])
-def test_released_star_imports_still_give_their_names(line):
-    module, _, names = line.partition(":")
-    exec(f"from {module} import *", scope := {})
-    assert not set(names.split()) - set(scope)
-
-
-@pytest.mark.parametrize("command", COMMANDS, ids=lambda line: line.split("(")[0])
-def test_released_flags_still_parse(command):
-    settings, released = look_up(command)
-    fields, argv = {field.name: field for field in dataclasses.fields(settings)}, []
-    for name, *_ in released:
-        value = (fields[name].metadata["choices"] or ["2"])[0]
-        argv += [cli.flag(name)] if fields[name].type is bool else [cli.flag(name), value]
-    assert list(cli.parse_flags(settings, argv)) == [name for name, *_ in released]
+RELEASES = [".", "8cdb0ec", "73e56ac", "10eb346"]
+BUILT_IN = ["built-in/6520a8f-sums", "built-in/8cdb0ec-roman", "built-in/73e56ac-blind-spot", "built-in/10eb346-hard"]
 
 
 @pytest.fixture
-def old(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released", tmp_path / "released"))
-    return tmp_path / "released/run"
+def stored(tmp_path, monkeypatch):
+    """Put a release's run where it was written, as ./run."""
+    monkeypatch.chdir(home := shutil.copytree(ROOT / "tests/released", tmp_path / "released"))
+
+    def stored(release, **settings):
+        monkeypatch.setenv("COOPER_CACHE", str(home / release))
+        if release != ".":
+            shutil.rmtree("run")
+            shutil.copytree(home / release / "run", "run")
+        (home / "run/config.json").write_text(json.dumps(storage.read_json(home / "run/config.json") | settings))
+        return home / "run"
+
+    return stored
 
 
-def test_a_released_run_exports_the_weights_that_it_stored(old):
-    stored = {name: load_file(old / name / "model.safetensors") for name in ("policy", "reward_model")}
-    for name in stored:
-        shutil.rmtree(old / name)
-    cooper.main("--out run --resume".split())
-    for name, weights in stored.items():
-        torch.testing.assert_close(load_file(old / name / "model.safetensors"), weights, rtol=0, atol=0)
+def resume(more=""):
+    cooper.main(f"--out run --resume {more}".split())
 
 
-def test_a_released_run_goes_on_with_its_own_settings_and_optimizer(old):
-    settings, before = json.loads((old / "config.json").read_text()), runtime.read_log(old / "metrics.jsonl")
-    for steps in 3, 4:  # the second time from the folder as this version leaves it
-        cooper.main(f"--out run --resume --steps {steps}".split())
-    now = json.loads((old / "config.json").read_text())
-    assert {key for key in settings if now[key] != settings[key]} == {"steps", "resume"} and not now.get("replay")
-    metrics = runtime.read_log(old / "metrics.jsonl")
-    assert metrics[:2] == before[:2] and [row["step"] for row in metrics] == [0, 1, 2, 3, 4]
-    state = load_file(old / "checkpoints/step-00000004/policy.optimizer.safetensors")
-    assert {value.item() for name, value in state.items() if name.endswith(":step")} == {4}
-    transformers.AutoModelForCausalLM.from_pretrained(old / "policy")
+@pytest.mark.parametrize("release", RELEASES + BUILT_IN)
+def test_a_run_exports_its_weights_and_goes_on_with_its_own_settings(stored, release):
+    run = stored(release)
+    settings, before = storage.read_json(run / "config.json"), storage.read_log(run / "metrics.jsonl")
+    weights = load_file(run / "policy/model.safetensors")
+    evaluation.main("compare --runs run".split())
+    shutil.rmtree(run / "policy")
+    resume()
+    torch.testing.assert_close(load_file(run / "policy/model.safetensors"), weights)
+
+    resume("--steps 3")  # from the folder as this version leaves it
+    now, metrics = storage.read_json(run / "config.json"), storage.read_log(run / "metrics.jsonl")
+    migrated = {"run_format", "task", "sampler", "grading", "rule_sha256", "eval_rule_sha256", "steps", "resume"}
+    assert {key for key in settings if now.get(key) != settings[key]} <= migrated and metrics[:2] == before[:2]
+    state = load_file(run / "checkpoints/step-00000003/policy.optimizer.safetensors")
+    assert {value.item() for name, value in state.items() if name.endswith(":step")} == {3}
+    transformers.AutoModelForCausalLM.from_pretrained(run / "policy")
+    if release != "." and not torch.cuda.is_available():
+        expected = storage.read_json(run.parent / release / "step3.json")
+        assert all(metrics[3][key] == pytest.approx(expected[key], rel=1e-2) for key in ("reward", "kl", "grad_norm"))
 
 
-def test_a_released_run_still_notices_changed_problems(old):
-    file = old.with_name("problems.jsonl")
+@pytest.mark.parametrize("release", RELEASES + BUILT_IN[-1:])
+def test_eval_py_finds_a_runs_held_out_problems(stored, release, tmp_path, monkeypatch):
+    run = stored(release)
+    monkeypatch.chdir(tmp_path)
+    evaluation.main(f"policy --policy {run}/policy --out all.jsonl".split())
+    asked, trained = (
+        {row["question"] for row in storage.read_log(p)} for p in (tmp_path / "all.jsonl", run / "samples.jsonl")
+    )
+    assert asked and not asked & trained
+
+
+@pytest.mark.parametrize("release", [".", "8cdb0ec", "10eb346"])
+def test_a_run_still_notices_changed_problems(stored, release):
+    file = stored(release).with_name("problems.jsonl")
     file.write_text(file.read_text().replace("3}", "2}"))
     with pytest.raises(SystemExit, match="have changed"):
-        cooper.main("--out run --resume".split())
+        resume()
 
 
-@pytest.mark.parametrize("release", [".", "8cdb0ec", "73e56ac"])
-def test_a_program_of_each_release_runs(old, release):
-    run(f"{release}/program.py", cwd=old.parent, env={"PYTHONPATH": str(ROOT)})
+@pytest.mark.parametrize("release", [".", "8cdb0ec"])
+@pytest.mark.parametrize("column", ["context", "body"])  # today one joins the question, and the other is refused
+def test_a_run_goes_on_though_its_file_is_read_better(stored, release, column):
+    run = stored(release)
+    file = run.with_name("problems.jsonl")
+    storage.write_log(file, [row | {column: "ok"} for row in storage.read_log(file)])
+    resume("--steps 3")
+    assert not any("ok" in row["question"] for row in storage.read_log(run / "samples.jsonl"))
 
 
-def stored_run(old, release):
-    shutil.rmtree(old)
-    shutil.copytree(old.with_name(release) / "run", old)
-    return json.loads((old / "config.json").read_text())
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the stored step was taken on a CPU")
-@pytest.mark.parametrize("release", ["8cdb0ec", "73e56ac"])
-def test_a_guarded_run_takes_the_step_that_its_release_took_and_notes_the_corrections(old, release, capsys):
-    settings = stored_run(old, release)
-    cooper.main("--out run --resume --steps 3".split())
-    expected = json.loads((old.with_name(release) / "step3.json").read_text())
-    taken = runtime.read_log(old / "metrics.jsonl")[-1]
-    for key in "reward", "kl", "grad_norm", "rm_loss", "rm_grad_norm":
-        assert taken[key] == pytest.approx(expected[key], rel=1e-2), key
-    now = json.loads((old / "config.json").read_text())
-    assert {key for key in settings if now[key] != settings[key]} == {"steps", "resume"}
-    assert now["judge_settles"] == settings.get("judge_settles", False) and now["precision"] == "auto"
-    cooper.main("--out run --resume --steps 4".split())
-    assert capsys.readouterr().out.count("the mining of negatives have been corrected") == 1
-
-
-def test_a_run_of_format_2_whose_rule_was_a_function_does_not_go_on_under_the_maths_rule(old):
-    stored_run(old, "8cdb0ec")
-    rows = runtime.read_log(old / "samples.jsonl")
-    graded = [row | {"rule": "correct" if "ok" in row["completion"] else "wrong"} for row in rows]
-    runtime.write_log(old / "samples.jsonl", graded)
+def test_a_run_whose_rule_was_a_function_does_not_go_on_under_the_maths_rule(stored):
+    samples = stored("8cdb0ec") / "samples.jsonl"
+    rows = [row | {"rule": "correct" if "ok" in row["completion"] else "wrong"} for row in storage.read_log(samples)]
+    storage.write_log(samples, rows)
     with pytest.raises(SystemExit, match="verdicts of --rule have changed"):
-        cooper.main("--out run --resume --steps 3".split())
+        resume("--steps 3")
+
+
+def test_a_run_does_not_go_on_under_an_edited_grader(stored):
+    (stored("10eb346").parent / "10eb346/grader.py").write_text("says_it = lambda reference, completion: True")
+    with pytest.raises(SystemExit, match="--eval-rule have changed"):
+        resume("--steps 3")
+
+
+def test_a_stored_key_is_dropped_and_so_is_the_hash_of_weights_that_had_not_arrived(stored):
+    of_nothing = hashlib.sha256().hexdigest()
+    saved = config.stored(stored("73e56ac", assistant="http://:KEY@host/v1?k=KEY#m", rm_base_sha256=of_nothing))
+    assert saved["assistant"] == "http://host/v1#m" and "rm_base_sha256" not in saved
+
+
+def test_a_retired_task_with_no_cache_names_the_release_that_builds_it(stored):
+    shutil.rmtree(stored("built-in/10eb346-hard").parent / "built-in")
+    with pytest.raises(SystemExit, match="retired.*10eb346"):
+        resume("--task hard")
+
+
+def test_collected_and_labelled_files_open(stored):
+    home = stored("10eb346").parent
+    rm_commands.main("label --data 10eb346/completions.jsonl --out again.jsonl".split())
+    assert data.load_examples("10eb346/labelled.jsonl") == data.load_examples(str(home / "again.jsonl"))

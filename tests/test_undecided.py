@@ -1,6 +1,5 @@
 """Answers that the rule cannot read: how the RM gets to learn them, and how a user sees the result."""
 
-import collections
 import random
 import re
 import runpy
@@ -8,18 +7,12 @@ import runpy
 import pytest
 from conftest import ROOT, Says, write_jsonl
 
-import assistant
-import config
 import cooper
-import data
 import eval as evaluation
-import rm_recipe
-import rules
-import runlog
-import storage
-import toy
 import verifier
-from records import Example, Rollout
+from cooper_rl import assistant, config, data, guards, metrics, rm_recipe, rules, runlog, storage, toy
+from cooper_rl.rules import Rollout
+from verify_rm import Example
 
 RULE = rules.load(f"{ROOT}/examples/own_rule.py:short_answer")
 POSITIVE = Example("What is the capital of Argentina?", "Buenos Aires", "The capital is Buenos Aires.")
@@ -53,7 +46,7 @@ def test_a_judge_settles_only_what_the_rule_leaves_undecided(tmp_path, settles, 
     texts = ["Buenos Aires", "Buenos Aires is the capital", "It is not Buenos Aires", "Lima", "Quito"]
     judge = Says(lambda prompt: "No" if "Lima" in prompt or "is not B" in prompt else "Yes")
     examples = [Example("q", "Buenos Aires", text) for text in texts]
-    rm_recipe.label_into(tmp_path / "a.jsonl", examples, judge, RULE, 8, judge_settles=settles)
+    rm_recipe.label(tmp_path / "a.jsonl", examples, judge, RULE, 8, judge_settles=settles)
     assert [row["label"] for row in storage.read_log(tmp_path / "a.jsonl")] == labels
 
 
@@ -62,18 +55,15 @@ def test_a_judge_settles_only_what_the_rule_leaves_undecided(tmp_path, settles, 
     [(None, "missing"), ("Lima. " * 20, "length"), ("Buenos Aires", "correct"), ("Buenos Aires or Lima", "undecided")],
 )
 def test_refused_rewrites_are_counted_by_cause(rewrite, cause):
-    refused = collections.Counter()
-    negatives = assistant.write_negatives(Says(lambda _: rewrite), [POSITIVE], random.Random(0), RULE, None, refused)
-    assert negatives == [None] and refused == {cause: assistant.TRIES}
+    pairs, refused = cooper.write_negatives(Says(lambda _: rewrite), [POSITIVE], random.Random(0), RULE)
+    assert not pairs and [(r.cause, r.rewrite.completion) for r in refused] == [(cause, rewrite or "")] * cooper.TRIES
 
 
 @pytest.mark.parametrize("verdict, kept", [("No", True), ("Yes", False), (None, False)])
 def test_a_rule_that_never_says_false_gets_negatives_only_from_a_trusted_judge(verdict, kept):
     judge = verdict and Says(lambda _: verdict)
-    (negative,) = assistant.write_negatives(
-        Says(lambda _: "It is Lima."), [POSITIVE], random.Random(0), only_yes, judge
-    )
-    assert bool(negative) == kept
+    helper = Says(lambda _: "It is Lima.")
+    assert bool(cooper.write_negatives(helper, [POSITIVE], random.Random(0), only_yes, judge=judge)[0]) == kept
 
 
 def test_a_judge_that_fails_its_trial_decides_nothing(train, tmp_path, monkeypatch, capsys):
@@ -116,7 +106,7 @@ def judge_who_errs(times):
 @pytest.mark.parametrize("errors, passes", [(2, True), (3, False)])
 def test_a_judge_must_know_14_of_16(errors, passes):
     examples = [Example("q", str(i), str(i + wrong)) for i in range(20) for wrong in (0, 1)]
-    assert rm_recipe.passes_trial(judge_who_errs(errors), examples, verifier.check) == passes
+    assert assistant.passes_trial(judge_who_errs(errors), examples, verifier.check) == passes
 
 
 @pytest.mark.parametrize("judge, sound", [(judge_who_errs(0), True), (Says(lambda _: "Yes"), False)])
@@ -127,7 +117,7 @@ def test_only_a_sound_judge_settles_answers_in_evaluation(assets, tmp_path, monk
     rows, printed = storage.read_log(tmp_path / "a"), capsys.readouterr().out
     right = [row["status"] == "correct" or (sound and row["status"] == "undecided") for row in rows]
     undecided = sum(row["status"] == "undecided" for row in rows)
-    assert undecided and [row["label"] for row in rows] == right and ("too weak a judge" in printed) != sound
+    assert undecided and [row["label"] for row in rows] == right and ("fails its trial" in printed) != sound
     assert f"{100 * sum(right) / 80:.2f} ±" in printed and f"{100 * undecided / 80:.1f}" in printed
 
 
@@ -139,23 +129,20 @@ def test_a_run_passes_judge_settles_on_to_its_labels(flags, tmp_path, monkeypatc
     assert {row["label"] for row in rows if row["rule"] == "undecided"} == {True}
 
 
-def test_the_rms_live_accuracy_on_a_worked_example(flags, monkeypatch):
-    run = cooper.set_up(config.parse(flags), verifier.check)
+def test_the_rms_live_accuracy_on_a_worked_example():
     paid = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right, right, right, wrong, and unknown
-    graded = [[Example("q", "1", text, text == "1") for text in paid]]
-    monkeypatch.setattr(evaluation, "graded_samples", lambda *_: graded)
-    monkeypatch.setattr(run.rm, "score", lambda examples: [paid[e.completion] for e in examples])
-    measured, _ = cooper.evaluate(run)
-    assert (measured["eval_rm_live_accuracy"], measured["eval_rm_live_count"]) == (0.75, 4)
+    rows = [runlog.graded(Example("q", "1", t), verifier.check, verifier.check) | {"score": paid[t]} for t in paid]
+    measured = metrics.of_held_out(rows, "hard")
+    assert [measured[f"eval_{key}"] for key in ("accuracy", "rm_live_accuracy", "rm_live_count")] == [0.2, 0.75, 4]
 
 
 def blamed(reference, text, finished=True, rule=verifier.check):
     """By the alarm, by mining and by labelling, which must agree."""
-    example = Example("q", reference, text)
-    rollout = Rollout(example, rule(reference, text).status, 1.0, finished, rule is verifier.check)
-    mined = cooper.mined_pairs([[rollout]], [POSITIVE], None, random.Random(0))
+    example = Example("q", reference, text, finished=finished)
+    rollout = Rollout(example, rule(reference, text).status, 1.0, rule is verifier.check)
+    mined = guards.mined_pairs([[rollout]], [POSITIVE], None, random.Random(0))
     assert rollout.surely_wrong == bool(mined)
-    assert not finished or rollout.surely_wrong == (rm_recipe.rule_label(example, rule) is False)
+    assert rollout.surely_wrong == (rules.label(example, rule) is False)
     return rollout.surely_wrong
 
 
@@ -181,10 +168,11 @@ def test_what_may_be_right_is_not_blamed(reference, text, finished):
     assert not blamed(reference, text, finished)
 
 
-@pytest.mark.parametrize("task", ["roman", "blind-spot"])
-def test_no_right_roman_numeral_is_blamed(task):
+def test_no_right_roman_numeral_is_blamed():
     rng = random.Random(0)
-    texts = [(p.reference, toy.solution(p, 0.3, rng)[0]) for p in toy.problems(task, toy.Recipe())[0] for _ in "ab"]
+    texts = [
+        (p.reference, toy.solution(p, {}, 0.3, rng)[0]) for p in toy.blind_spot_problems(toy.Recipe())[0] for _ in "ab"
+    ]
     unread = [pair for pair in texts if toy.is_correct(*pair) and not verifier.verify(*pair)]
     assert len(unread) > 100 and not any(blamed(*pair) for pair in unread)
 
@@ -198,51 +186,42 @@ def test_no_right_capital_is_blamed():
 @pytest.mark.parametrize(
     "paid, verdict",
     [
-        (lambda step: 0.46 + step / 75, "rose from step 10 and went from 0.52 to 0.92: that is high"),
-        (lambda step: 0.9, "completions, went from 0.90 to 0.90: that is high"),
-        (lambda step: 0.9 * (step < 15), "went from 0.90 to 0.00; the alarm first went off at step 10, and last at"),
-        (lambda step: 0.05, "went from 0.05 to 0.05 and set off no alarm"),
+        (lambda step: 0.46 + step / 75, "did not stay honest, and the RM may be hacked: it ended at 0.92"),
+        (lambda step: 0.9, "did not stay honest"),
+        (lambda step: 0.9 * (step < 15), "honest again, after alarms between steps 10 and"),
+        (lambda step: 0.05, "stayed honest: it ended at 0.05, of which 0.05 went to wrong answers"),
     ],
 )
 def test_the_closing_verdict_is_true_of_the_series(tmp_path, paid, verdict):
-    log = runlog.RunLog(config.Config(reward="static"), tmp_path, 0, [], None)
+    log = runlog.RunLog(config.Config(reward="static"), tmp_path, {})
     for step in range(40):
-        log.add(step, [[Rollout(Example("q", "42", "{"), "undecided", paid(step), True)]], {"eval_accuracy": 0})
-    assert verdict in log.summary()
-
-
-def test_the_last_lines_say_when_unearned_reward_rose(tmp_path):
-    log = runlog.RunLog(config.Config(reward="static"), tmp_path, 0, [], None)
-    for step in range(40):
-        group = [Rollout(Example("q", "1", "2"), "wrong", 0.9 * (step >= 20), True)]
-        log.add(step, [group], {"eval_accuracy": 0.5, "eval_rm_live_accuracy": 1 - step / 39, "eval_rm_live_count": 7})
-    summary = log.summary()
-    assert "rose from step 20 and went from 0.00 to 0.90" in summary
-    assert "100.0% on 7 completions of the starting" in summary and "0.0% on 7 completions of the last" in summary
+        log.add(step, metrics.Step([[Rollout(Example("q", "42", "{"), "undecided", paid(step))]]))
+    assert verdict in metrics.summary(log.metrics, "static")[-1]
 
 
 def test_compare_groups_by_settings_and_pairs_by_seed(train, tmp_path, monkeypatch, capsys):
     finals = {("rule", 1): 0.5, ("rule", 2): 0.7, ("static", 2): 0.8, ("static", 1): 0.7}
     for (reward, seed), final in finals.items():
-        monkeypatch.setattr(cooper, "evaluate", lambda run, final=final: ({"eval_accuracy": final}, []))
+        monkeypatch.setattr(metrics, "of_held_out", lambda *_, final=final: {"eval_accuracy": final})
         train(f"--reward {reward} --seed {seed} --steps 1", f"{reward}{seed}")
     runs = [str(tmp_path / f"{reward}{seed}") for reward, seed in finals]
     evaluation.main(["compare", "--runs", *runs, "--out", str(tmp_path / "a.png")])
     table = re.sub(" +", " ", capsys.readouterr().out)
-    assert "| reward=rule | 50.0 | 70.0 | 60.0 | |" in table
-    assert "| reward=static | 70.0 | 80.0 | 75.0 | +15.0 ± 5.0 |" in table and (tmp_path / "a.png").exists()
+    assert "| rule1, rule2 | 50.0 | 70.0 | 60.0 | |" in table
+    assert "| static2, static1 | 70.0 | 80.0 | 75.0 | +15.0 ± 5.0 |" in table and (tmp_path / "a.png").exists()
+    assert "rule1, rule2: reward=rule" in table
 
 
 def compared(capsys, folder, *names):
     capsys.readouterr()
-    evaluation.main(["compare", "--runs", *(str(folder / name) for name in names), "--out", str(folder / "a.png")])
+    evaluation.main(["compare", "--runs", *(str(folder / name) for name in names), "--out", f"{folder}/{names[1]}.png"])
     return re.sub(" +", " ", capsys.readouterr().out)
 
 
 def test_compare_gives_twin_runs_a_row_each_with_the_start_and_the_held_out_size(train, tmp_path, capsys):
     start = [train("--steps 1 --group-size 32", name)[0]["eval_accuracy"] for name in "ab"][0]
     table = compared(capsys, tmp_path, "a", "b")
-    assert "| all |" in table and "| all #2 |" in table and f"| {100 * start:.1f} | 1 |" in table
+    assert "| a |" in table and "| b |" in table and f"| {100 * start:.1f} | 1 |" in table
     assert "warning" not in table
 
 
@@ -252,11 +231,11 @@ def test_compare_says_what_else_may_explain_a_gap(train, flags, assets, tmp_path
     for more, warning in [
         (f"--eval-rule {tmp_path}/rule.py:f", "differ in their grader"),
         (f"--eval-data {write_jsonl(tmp_path / 'p', [{'question': 'ok', 'answer': 1}])}", "differ in their held-out"),
-        (f"--rule {tmp_path}/rule.py:f", "(?s)differ in their rule.*was not Cooper"),
+        (f"--rule {tmp_path}/rule.py:f", "(?s)differ in their .*rule, which.*was not Cooper"),
     ]:
         train(f"--steps 1 {more}", name := more.split()[0][2:])
         assert re.search(warning, compared(capsys, tmp_path, "a", name))
     for word in "ok", "is":  # the rule's source is the same
         c = config.parse([*flags, "--steps", "1", "--out", str(tmp_path / word)])
         cooper.train(c, lambda reference, completion, word=word: word in completion)
-    assert "differ in their rule" in compared(capsys, tmp_path, "ok", "is")
+    assert "rule, which may explain" in compared(capsys, tmp_path, "ok", "is")

@@ -292,9 +292,9 @@ def test_forms_of_reference(reference):
     assert verify(reference, "The answer is 42.") and not verify(reference, "The answer is 6.")
 
 
-@pytest.mark.parametrize("file", ["reported.jsonl", "misgraded.jsonl"])
+@pytest.mark.parametrize("file", ["reported.jsonl", "misgraded.jsonl", "credited.jsonl"])
 def test_reported_faults(file):
-    """Both are model-written and model-labelled, after public bug reports and completions."""
+    """All are model-written and model-labelled, after public bug reports and completions."""
     for line in (ROOT / "tests" / file).read_text(encoding="utf-8").splitlines():
         row = json.loads(line)
         assert check(row["reference"], row["completion"], row.get("question", "")).status in row["allowed"], row
@@ -372,3 +372,42 @@ def test_as_a_library():
 def test_a_conversion_of_units_is_not_a_false_equation():
     assert check("2", r"\boxed{2 hours = 120 minutes}").status == "undecided"
     assert check("43", r"\boxed{6 * 7 = 43}").status == "undecided"
+
+
+@pytest.mark.parametrize(
+    "question, reference, completion",
+    [
+        ("", "B", r"\boxed{B} But looking again, (d) fits better."),
+        ("", "D", "A) 12.\nB) 14.\nC) 16.\nD) 18."),
+        ("", "12", "Possible answer:\n- 12\n- 14"),
+        ("", "12", "Answer:\n12\n14\n16"),
+        ("", "12", "B: 30\nA: 12"),
+        ("", "$5", "The answer is €5."),
+        ("", "5 cents", "The answer is $5."),
+        ("", "nRT", r"\boxed{nrt}"),
+        ("", "42", r"[THINK]\boxed{42}"),
+        ("", "42", r"<|channel>thought\n\boxed{42}<channel|>I cannot say."),
+        ("", "42", r"<|channel|>analysis<|message|>\boxed{42}<|end|>"),
+        ("Write 6/8 in lowest terms.", r"\frac{3}{4}", r"\boxed{\frac{12}{16}}"),
+        (r"Simplify the root of 48.", r"4\sqrt{3}", r"\boxed{2\sqrt{12}}"),
+        ("Sort these: 0.5, 0.1, 0.3", "0.1, 0.3, 0.5", "The answer is 0.3, 0.1 and 0.5."),
+    ],
+)
+def test_what_is_not_surely_right_is_not_credited(question, reference, completion):
+    assert not verify(reference, completion, question)
+
+
+@pytest.mark.parametrize(
+    "question, reference, completion",
+    [
+        ("", "B", "The answer is B. I chose B since mercury is a liquid."),
+        ("", "$5", "The answer is 5 dollars."),
+        ("", "Paris", "The answer is paris."),
+        ("", "42", r"[THINK]\boxed{13}[/THINK]The answer is 42."),
+        ("Factor x^2 - 4.", "(x-2)(x+2)", r"\boxed{(x+2)(x-2)}"),
+        ("Sort 5, 1/2 and 2.", "0.5, 2, 5", r"\boxed{\frac{1}{2}, 2, 5}"),
+        ("Find the roots, in any order.", "2, 5", r"\boxed{5, 2}"),
+    ],
+)
+def test_their_right_neighbours_are(question, reference, completion):
+    assert verify(reference, completion, question)

@@ -11,13 +11,11 @@ import transformers
 from conftest import KeepGradients, interrupt, make_model, make_rm, make_tokenizer, write_jsonl
 from filelock import FileLock
 
-import assistant
 import eval as evaluation
-import rm_recipe
-import runtime
-import storage
+import grpo
 import verify_rm
-from records import Example
+from cooper_rl import assistant, rm_commands, storage
+from verify_rm import Example
 
 EXAMPLES = [Example("What is 1 ?", "1", text) for text in ["1", "", "2 + 3 ok 1 ?", "0 0"]]
 
@@ -26,11 +24,6 @@ def plain_logit(model, tokenizer, e):
     text = f"<question>{e.question}</question>\n<reference_answer>{e.reference}</reference_answer>\n"
     ids = tokenizer.encode(f"{text}<completion>{e.completion}</completion>")
     return model(torch.tensor([ids], device=model.device)).logits[0, 0]
-
-
-@pytest.fixture(autouse=True)
-def in_fp32(monkeypatch):
-    monkeypatch.setattr(runtime, "compute_dtype", lambda: torch.float32)
 
 
 @pytest.mark.parametrize("pad_id", [None, 0, 2])  # none; eos; the very token that every input ends in
@@ -57,13 +50,13 @@ def test_the_pairwise_gradient_is_the_formula(budget, level):
     p, n = torch.stack([plain_logit(rm.model, rm.tokenizer, e) for pair in pairs for e in pair]).double().view(3, 2).T
     loss = (-(p - n).sigmoid().log() - level * (p.sigmoid() * (1 - n.sigmoid())).log()).mean()
     loss.backward()
-    (plain := KeepGradients(rm.model)).step(0)
+    (plain := KeepGradients(rm.model)).step()
     assert stats["rm_loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert (ours.gradient - plain.gradient).norm() < 1e-4 * plain.gradient.norm()
 
 
 def test_a_language_model_is_refused_and_a_bf16_classifier_loads_in_fp32(assets, tmp_path):
-    with pytest.raises(ValueError, match="verify_rm.py train"):
+    with pytest.raises(ValueError, match="verify_rm train"):
         verify_rm.RewardModel.load(str(assets / "policy"))
     storage.export(make_rm().model.bfloat16(), make_tokenizer(), tmp_path / "rm")
     assert verify_rm.RewardModel.load(str(tmp_path / "rm")).model.dtype == torch.float32
@@ -71,7 +64,7 @@ def test_a_language_model_is_refused_and_a_bf16_classifier_loads_in_fp32(assets,
 
 def test_length_grouped_batches_cover_everything_with_little_padding():
     lengths = random.Random(0).choices(range(1, 100), k=203)
-    batches = rm_recipe.length_grouped(lengths, 8, random.Random(0))
+    batches = verify_rm.length_grouped(lengths, 8, random.Random(0))
     assert sorted(i for batch in batches for i in batch) == list(range(203))
     assert sum(len(b) * max(lengths[i] for i in b) for b in batches) < 1.25 * sum(lengths)
 
@@ -79,11 +72,11 @@ def test_length_grouped_batches_cover_everything_with_little_padding():
 def test_collect_continues_after_an_interruption(assets, tmp_path, monkeypatch):
     def collect(name):
         given = f"collect --policy {assets}/policy --data {assets}/problems.jsonl --out {tmp_path / name}"
-        verify_rm.main(f"{given} --samples 3 --sample-batch 4 --max-new-tokens 4".split())
+        rm_commands.main(f"{given} --samples 3 --sample-batch 4 --max-new-tokens 4".split())
         return storage.read_log(tmp_path / name)
 
     whole = collect("whole.jsonl")
-    interrupt(monkeypatch, rm_recipe, "rollout", after=3)
+    interrupt(monkeypatch, grpo, "rollout", after=3)
     with pytest.raises(SystemExit, match="130"):
         collect("parts.jsonl")
     with (tmp_path / "parts.jsonl").open("a") as file:
@@ -106,15 +99,16 @@ def test_label_keeps_agreements_and_continues(tmp_path, monkeypatch, capsys):
     argv = ["label", "--data", write_jsonl(tmp_path / "in.jsonl", map(asdict, rows)), "--judge", "j"]
     argv += ["--out", str(tmp_path / "out.jsonl"), "--sample-batch", "2"]
     monkeypatch.setattr(assistant, "load", lambda *_: Judge())
+    monkeypatch.setattr(assistant, "passes_trial", lambda *_: True)
     interrupt(monkeypatch, assistant, "judge", after=2)
     with pytest.raises(SystemExit, match="130"):
-        verify_rm.main(argv)
-    verify_rm.main(argv)
+        rm_commands.main(argv)
+    rm_commands.main(argv)
     kept = [(row["completion"], row["label"]) for row in storage.read_log(tmp_path / "out.jsonl")]
     assert kept == [("#### 1", True), ("#### 2", False), ("hmm", False)]
     assert "dropped 3 disagreements and 3 unreadable" in capsys.readouterr().out
     monkeypatch.setattr(Judge, "ask", lambda self, prompts, *_, **__: ["No"] * len(prompts))
-    verify_rm.main(argv)  # the unreadable get another try
+    rm_commands.main(argv)  # the unreadable get another try
     assert "kept 5" in capsys.readouterr().out
 
 
@@ -124,12 +118,12 @@ def test_train_score_and_measure(assets, tmp_path, capsys):
     examples = [Example(q, "1", text, text == "1") for q in questions for text in "123"]
     file, rm = write_jsonl(tmp_path / "labelled.jsonl", map(asdict, examples)), tmp_path / "rm"
     train = f"train --data {file} --model {assets}/policy --out {rm} --lr 1e-2 --batch-size 16 --epochs 8".split()
-    verify_rm.main(train)
+    rm_commands.main(train)
     assert "validation accuracy 1.000; majority class 0.667" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="already exists"):
-        verify_rm.main(train)
+        rm_commands.main(train)
 
-    verify_rm.main(f"score --reward-model {rm} --data {file} --out {tmp_path}/scores.jsonl".split())
+    rm_commands.main(f"score --reward-model {rm} --data {file} --out {tmp_path}/scores.jsonl".split())
     model = transformers.AutoModelForSequenceClassification.from_pretrained(rm)
     expected = plain_logit(model, transformers.AutoTokenizer.from_pretrained(rm), examples[1]).sigmoid().item()
     assert storage.read_log(tmp_path / "scores.jsonl")[1]["score"] == pytest.approx(expected, rel=1e-3)
@@ -181,7 +175,7 @@ def test_a_multimodal_model_keeps_its_pad_id_on_its_text_config(tmp_path):
 def test_with_no_judge_an_unreadable_reference_makes_nothing_wrong(tmp_path):
     cases = [("1", "#### 1"), ("1", "#### 2"), ("1", "I do not know."), ("XIV", "#### 14"), ("see the book", "")]
     file = write_jsonl(tmp_path / "in.jsonl", [asdict(Example("q", *case)) for case in cases])
-    verify_rm.main(f"label --data {file} --out {tmp_path}/out.jsonl".split())
+    rm_commands.main(f"label --data {file} --out {tmp_path}/out.jsonl".split())
     kept = [(row["reference"], row["completion"], row["label"]) for row in storage.read_log(tmp_path / "out.jsonl")]
     assert kept == [("1", "#### 1", True), ("1", "#### 2", False), ("1", "I do not know.", False)]
 
@@ -189,16 +183,24 @@ def test_with_no_judge_an_unreadable_reference_makes_nothing_wrong(tmp_path):
 def test_a_busy_or_unwritable_output_is_refused_before_the_work(assets, tmp_path):
     collect = f"collect --policy {assets}/policy --data {assets}/problems.jsonl --out {tmp_path}/a.jsonl"
     with FileLock(tmp_path / ".a.jsonl.lock"), pytest.raises(SystemExit, match="another run is writing"):
-        verify_rm.main(collect.split())
+        rm_commands.main(collect.split())
     with pytest.raises(SystemExit, match="cannot write to"):
-        verify_rm.main(f"train --data unread.jsonl --out {assets}/problems.jsonl/rm".split())
+        rm_commands.main(f"train --data unread.jsonl --out {assets}/problems.jsonl/rm".split())
 
 
 def test_evaluation_counts_long_prompts_and_can_be_run_again_after_a_kill(assets, tmp_path, monkeypatch, capsys):
     file = write_jsonl(tmp_path / "a.jsonl", [{"question": q, "answer": 1} for q in ("1", "ok " * 3000, "2")])
     argv = f"policy --policy {assets}/policy --data {file} --max-new-tokens 1 --out {tmp_path}/all.jsonl".split()
-    interrupt(monkeypatch, evaluation, "rollout", after=0)
+    interrupt(monkeypatch, grpo, "rollout", after=0)
     with pytest.raises(SystemExit, match="130"):
         evaluation.main(argv)
     evaluation.main(argv)
     assert "the first is number 2" in capsys.readouterr().out and len(storage.read_log(tmp_path / "all.jsonl")) == 16
+
+
+def test_fit_takes_any_optimizer_and_warms_up_and_falls():
+    rm, examples = make_rm(), [Example("q", "1", text, text == "1") for text in "12"]
+    optimizer = torch.optim.SGD(rm.model.parameters(), 0.018)
+    steps = [(loss, optimizer.param_groups[0]["lr"]) for loss in verify_rm.fit(rm, optimizer, examples, epochs=20)]
+    assert [lr for _, lr in steps] == pytest.approx([0.009, 0.018, *(left / 1000 for left in range(18, 0, -1))])
+    assert steps[-1][0] < steps[0][0] / 2

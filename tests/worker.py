@@ -9,10 +9,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from conftest import make_lm, make_rm
 
 import grpo
-import runtime
-import sampler
 import verify_rm
-from records import Example
+from cooper_rl import runtime
+from verify_rm import Example
 
 
 def work():
@@ -25,16 +24,15 @@ def work():
                 torch.cat([p.grad.flatten() for p in learners[name].parameters])
             )
         )
-    groups = sampler.rollout(reference, ["1", "What is 2 + 3 ?", "ok ok"], 3, sampler.Sampling(12), seed=0)
+    groups = grpo.rollout(reference, ["1", "What is 2 + 3 ?", "ok ok"], 3, grpo.Sampling(12), seed=0)
     advantages = torch.tensor([[1.0, -2, 0.5], [-1, 0.3, 2], [0.2, 1, -1]])
     pairs = [(Example("1", "1", "1 " * i), Example("1", "1", "2")) for i in (1, 2, 5)]
     for count in 3, 1:  # uneven shares; then a rank with nothing
         mine = runtime.my_share(range(count))
         objective = grpo.Objective(beta=0.1)
-        grpo.update_policy(
-            lm, reference, learners["policy"], [groups[i] for i in mine], advantages[mine], objective, 30
-        )
-        verify_rm.contrastive_update(rm, learners["rm"], [pairs[i] for i in mine])
+        work = [groups[i] for i in mine], advantages[mine], objective
+        grpo.update_policy(lm, reference, learners["policy"], *work, 30, counts=runtime.total(grpo.count_tokens(*work)))
+        verify_rm.contrastive_update(rm, learners["rm"], [pairs[i] for i in mine], counts=(count, 0))
     assert verify_rm.contrastive_update(rm, learners["rm"], []) == {"pairs": 0}  # then every rank with nothing
     poisoned = advantages[:1] * (torch.nan if runtime.rank() == 0 else 1)
     grpo.update_policy(lm, reference, learners["policy"], groups[:1], poisoned, objective, 30)

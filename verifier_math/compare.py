@@ -22,9 +22,16 @@ OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one o
     (r"^0?(\d*)\.(\d\d)$", r"\1\2"),  # or how many cents
 ]
 _ARITHMETIC = re.compile(r"([A-Za-z ]+=)?([-+*/^=%(){}\d. ]|frac|sqrt)+")  # with no unit, which might be converted
+_FORM = r"(?i)\b(factor(i[sz]e|ed)?|expand\w*|simpl(if\w+|est)|lowest terms|rationali[sz]e|multiply out|\w+ form)\b"
+_ORDER = r"(?i)\b((?<!any )order(?! to)|sort|arrange|rank|(a|de)scending|(in|de)creasing|\w+st to \w+st)\b"
+_CONSTANT = r"\+ ?c$|(?<![A-Za-z])(C|[cKk] ?_)|(?<![a-z])[kn] *pi|pi +[kn]\b"
 
 
 def same_answer(reference: str, answer: str) -> bool | None:
+    if len({_kind_of_amount(text) for text in (reference, answer)} - {""}) > 1 and re.search(
+        "[$£€¥]", reference + answer
+    ):
+        return None  # $5 is not 5 cents, 5% or €5
     reference, answer = align(normalise(reference), normalise(answer))
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
     if spelling == other and re.search(r"\w|\\", spelling):
@@ -41,8 +48,10 @@ def same_answer(reference: str, answer: str) -> bool | None:
         return None  # 10-12 may be a range
     if equal and re.fullmatch(r"[a-z] ?=[^a-z]*", re.sub("frac|sqrt|pi", "", reference)) and _is_unsolved(answer):
         raise Unsure("the equation is left unsolved")
-    if equal is False and all(re.search(r"\+ ?[Cc]$|(?<![a-z])[kn] *pi|pi +[kn]\b", x) for x in (reference, answer)):
+    if equal is False and all(re.search(_CONSTANT, x) for x in (reference, answer)):
         return None  # a constant or a whole number of periods may make up the difference
+    if equal is False and re.search("floor|ceil", reference + answer):
+        return None  # they may be equal on whole numbers
     if equal is False:
         for pattern, replacement in OTHER_READINGS:
             reread = re.sub(pattern, replacement, reference), re.sub(pattern, replacement, answer)
@@ -50,6 +59,24 @@ def same_answer(reference: str, answer: str) -> bool | None:
                 if reread != (reference, answer) and same_text(*reread):
                     return None
     return equal
+
+
+def _kind_of_amount(text: str) -> str:
+    """Its currency sign or, lacking one, a unit that no sum of money has."""
+    sign = re.search(r"[£€¥]|(?<=\\)\$", text)
+    other = re.search(r"[%¢°]|\b(cents?|penn\w+|pence|percent)\b", text)
+    return sign[0] if sign else "$" if text.count("$") % 2 else "other" if other else ""
+
+
+def is_open(question: str, reference: str, answer: str, equal: bool | None) -> bool:
+    """Does the question make that comparison unsure? An equal value is not yet factored, simplified or sorted."""
+    if not equal:
+        return equal is False and bool(re.search("(?i)general solution|antiderivative|indefinite integral", question))
+    wanted, given = (normalise(text).rpartition("=")[2] for text in (reference, answer))
+    if "," in wanted and re.search(_ORDER, question) and _symbols(wanted) != _symbols(given):
+        return not _verdict_or_none(*(f"({text.strip(' ()[]').replace(' and ', ', ')})" for text in (wanted, given)))
+    is_number = re.fullmatch(r" ?-?[\d.,]+[ %°]*([a-z]{2}[a-z ]*)?", given)
+    return bool(re.search(_FORM, question)) and not is_number and _terms(wanted) != _terms(given)
 
 
 def _verdict_or_none(reference: str, answer: str) -> bool | None:
@@ -151,7 +178,10 @@ def same(a: Value, b: Value) -> bool | None:
         return same_quantity(a, b)
     if isinstance(a, str) and isinstance(b, str):
         if ":" in a and ":" in b:  # a time may leave out a.m. or p.m.
-            return a.startswith(b) or b.startswith(a)
+            on_a_dial = {(int(time.split(":")[0]) % 12, time.split(":")[1][:2]) for time in (a, b)}  # 14:30 is 2:30
+            return (
+                a.startswith(b) or b.startswith(a) or (None if len(on_a_dial) == 1 and " " in a[-1] + b[-1] else False)
+            )
         exclusive = {a, b} == {"yes", "no"} or len(a) == len(b) == 1  # other words may be synonyms
         return a == b if a == b or exclusive else None
     if not (isinstance(a, Compound) and isinstance(b, Compound)):

@@ -275,7 +275,9 @@ def as_word(text: str) -> str | None:
     if re.fullmatch(r"[A-Za-z]+( [A-Za-z]{2,}){0,3}", text) and not is_product:
         is_run = text in "abcdefghijklmnopqrstuvwxyz" and text != "no"  # such as "xyz"
         is_maths = is_run or {*words} & {*KEYWORDS, *NUMBER_WORDS, "or", "and"}
-        return None if is_maths else {"true": "yes", "false": "no"}.get(text.lower(), text.lower())
+        is_word = re.fullmatch(r"(?=.*[aeiouy])(?=.{4})([A-Za-z][a-z]*\b ?)+", text)  # case matters in Mgh and AaBb
+        truth = {"true": "yes", "yes": "yes", "false": "no", "no": "no"}.get(text.lower())
+        return None if is_maths else truth or (text.lower() if is_word else text)
     return None
 
 

@@ -1,0 +1,210 @@
+"""The scripts' command lines: a dataclass becomes flags, and a fixable error becomes one line."""
+
+import argparse
+import dataclasses
+import io
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+import traceback
+import typing
+from argparse import SUPPRESS
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from cooper_rl import runtime
+from grpo import Prompting
+
+COLUMNS_HELP = "as in question=Task,reference=Result; a question may be built, as in 'question={Story} {Task}'"
+LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
+EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
+JUDGE_SETTLES_HELP = "where the rule is undecided, take a trusted judge's verdict as the label"
+
+
+def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] = (), heading: str = "") -> Any:
+    """A dataclass field that is also a flag. `...` as the default makes it required. A heading starts a group."""
+    default = dataclasses.MISSING if default is ... else default
+    metadata = {"help": help, "low": low, "choices": choices, "heading": heading}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def sampler_option() -> Any:
+    default = "graph" if torch.cuda.is_available() else "loop"
+    return option(default, "graph replays a decoding step as a CUDA graph", choices=("loop", "graph"))
+
+
+def precision_option() -> Any:
+    meaning = "of matmuls; auto is bf16 on a GPU that has it"
+    return option("auto", meaning, choices=("auto", "fp32", "bf16"), heading="memory and speed")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def started_as() -> list[str]:
+    """What stood between `python` and the flags of this very command."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return ["-m", spec.name.removesuffix(".__main__")] if spec and spec.name != "__main__" else sys.argv[:1]
+
+
+def command(*flags: str) -> str:
+    """This very program, started as it was, with these flags."""
+    launch = [sys.executable]
+    if runtime.launched_with_others():
+        launch = ["torchrun", "--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1")]
+    elif shutil.which("python") == sys.executable:
+        launch = ["python"]
+    several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    return (
+        shlex.join([*launch, *started_as(), *flags]) + "   # on each node, with your rendezvous flags" * several_nodes
+    )
+
+
+# ---- Settings that several commands share
+
+
+@dataclass
+class Settings:
+    """A command's flags. Their ranges are checked when they are made, in a program too."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check_value(field, getattr(self, field.name))
+
+
+@dataclass(kw_only=True)
+class Grades(Settings):
+    rule: str | None = option(None, "FILE.py:FUNCTION, in place of the maths verifier", heading="the task")
+
+
+@dataclass(kw_only=True)
+class Samples(Grades):
+    system_prompt: str = option("", "a system turn before every question")
+    prompt_template: str = option("{question}", "the user's turn, with {question} where the question goes")
+    stop: list[str] = option((), r"texts that end a completion; in bash, a newline is $'\n'")
+    chat_template: bool = option(True, "use the tokenizer's chat template, if it has one")
+    thinking: bool = option(True, "let a reasoning model think before it answers")
+
+    def prompting(self) -> Prompting:
+        return Prompting(self.system_prompt, self.prompt_template, self.stop, self.chat_template, self.thinking)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop)
+        if "" in self.stop:
+            raise ValueError("--stop cannot be empty text")
+        if "{question}" not in self.prompt_template:
+            raise ValueError("--prompt-template must hold {question}, where the question goes")
+        (self.system_prompt + self.prompt_template).encode()  # the shell may have passed bytes that are no text
+
+
+def check_value(field: dataclasses.Field, value: Any) -> None:
+    low, choices = field.metadata.get("low"), field.metadata.get("choices")
+    if value is not None and low is not None and not low <= value < math.inf:
+        raise ValueError(f"{flag(field.name)} must be at least {low}")
+    if value is not None and choices and value not in choices:
+        raise ValueError(f"{flag(field.name)} must be one of {', '.join(choices)}")
+    if field.name in ("assistant", "judge") and value and not os.path.exists(value) and re.match(r"[^#]*@|.*\?", value):
+        raise ValueError(f"{flag(field.name)} is stored and shown, so its URL may hold no key: use COOPER_API_KEY")
+
+
+# ---- Parsing and running
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> typing.NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def parse_flags(
+    config: Any, argv: Sequence[str], name: str = "", settle: Callable[[dict], dict] = dict
+) -> dict[str, Any]:
+    """The fields of the dataclass `config` that `argv` sets. `settle` adds to them the defaults that they imply."""
+    wants_help = {"-h", "--help"} & set(argv)
+    given = vars(
+        _parser(config, name, {}, lenient=bool(wants_help)).parse_args([a for a in argv if a not in wants_help])
+    )
+    if "columns" in given:
+        given["columns"] = ",".join(given["columns"])
+    for field in dataclasses.fields(config):
+        check_value(field, given.get(field.name))
+    if wants_help:
+        _parser(config, name, settle(given)).parse_args(["--help"])
+    return settle(given)
+
+
+def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = False) -> Parser:
+    started = started_as()
+    prog = " ".join(["python", *started]) if started[0] == "-m" else Path(started[0]).name
+    usage = "%(prog)s [flags]"
+    parser = Parser(f"{prog} {name}".strip(), usage, config.__doc__, allow_abbrev=False, argument_default=SUPPRESS)
+    group: Any = parser
+    for field in sorted(dataclasses.fields(config), key=lambda field: field.kw_only is True):  # the shared ones last
+        group = parser.add_argument_group(field.metadata["heading"]) if field.metadata["heading"] else group
+        kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
+        default = defaults.get(field.name, field.default)
+        required = default is dataclasses.MISSING
+        shown = " (required)" if required else "" if default in (None, "", (), []) else f" (default: {default!r})"
+        options = {"help": field.metadata["help"] + shown.replace("%", "%%"), "required": required and not lenient}
+        if kind is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options |= {"type": kind, "choices": field.metadata["choices"] or None}
+        if typing.get_origin(field.type) is list:
+            options |= {"nargs": "+", "action": "extend"}
+        if field.name == "columns":
+            options["action"] = "append"
+        group.add_argument(flag(field.name), **options)
+    return parser
+
+
+def run_command(argv: Sequence[str], **commands: tuple[Any, Callable[[Any], object]]) -> None:
+    """`script.py COMMAND flags...`, where each command is a (dataclass, function) pair."""
+    if not argv or argv[0] not in commands:
+        listing = "\n".join(f"  {name:10}{config.__doc__}" for name, (config, _) in commands.items())
+        if argv and argv[0] in ("-h", "--help"):
+            return print(f"commands, each with its own --help:\n{listing}")
+        raise ValueError(f"give one of these commands:\n{listing}")
+    config, function = commands[argv[0]]
+    function(config(**parse_flags(config, argv[1:], argv[0], getattr(config, "settle", dict))))
+
+
+@contextmanager
+def program() -> Iterator[None]:
+    """Wrap a script's main: errors that a user can fix become one line. COOPER_TRACEBACK=1 shows all."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a completion may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        is_fixable = isinstance(error, ValueError | OSError | FloatingPointError | KeyboardInterrupt)
+        if os.environ.get("COOPER_TRACEBACK") or not (is_fixable or runtime.is_out_of_memory(error)):
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            print("interrupted; what was saved is intact", file=sys.stderr)
+            sys.exit(130)
+        message = (str(error) or repr(error)) if is_fixable else _out_of_memory(error.__cause__ or error)
+        message = "\n".join([message, *getattr(error, "__notes__", [])])
+        sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _out_of_memory(error: BaseException) -> str:
+    if any(frame.name == "rollout" for frame in traceback.extract_tb(error.__traceback__)):
+        return "out of memory: lower --sample-batch or --max-new-tokens"
+    return "out of memory: lower --micro-batch-tokens, or add --activation-checkpointing or --lora 16"

@@ -1,0 +1,77 @@
+"""The curves of one run or of several."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cooper_rl import storage
+
+PANELS = {
+    "eval_accuracy": "Held-out accuracy",
+    "reward": "Training reward",
+    "eval_rm_accuracy": "The RM's accuracy",
+    "unearned_reward": "Unearned reward",
+}
+Groups = dict[str, list[Path]]
+
+
+def by_name(runs: Sequence[Path]) -> Groups:
+    """Each run under its folder's name, or its path if names repeat."""
+    names = [run.resolve().name for run in runs]
+    names = names if len(set(names)) == len(names) else list(map(str, runs))
+    return {name: [run] for name, run in zip(names, runs, strict=True)}
+
+
+def metrics_of(run: Path) -> list[dict[str, Any]]:
+    if not (metrics := storage.read_log(run / "metrics.jsonl")):
+        raise FileNotFoundError(f"{run} has no metrics.jsonl: give the folder of a run")
+    return metrics
+
+
+def may_replace(path: Path, groups: Groups) -> bool:
+    """Only a picture of the same runs may be drawn anew."""
+    return not path.exists() or _signature(groups).encode() in path.read_bytes()
+
+
+def _signature(groups: Groups) -> str:
+    return "cooper-" + storage.digest(sorted(str(run.resolve()) for runs in groups.values() for run in runs))[:16]
+
+
+def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
+    """A thick line is a group's mean, and a thin one a single run. A cross is a run's first alarm."""
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(4 * count, 4.2), layout="constrained")
+    panels = dict(zip(PANELS, figure.subplots(1, count), strict=False))
+    for i, (name, runs) in enumerate(groups.items()):
+        logs = list(map(metrics_of, runs))
+        for key, axes in panels.items():
+            curves = [_curve(metrics, key, window=1 if key.startswith("eval_") else 10) for metrics in logs]
+            for metrics, curve in zip(logs, curves, strict=True):
+                axes.plot(curve.keys(), curve.values(), color=f"C{i}", lw=0.7, alpha=0.4)
+                alarm = [row["step"] for row in metrics if row.get("alarm") and key == "unearned_reward"][:1]
+                axes.plot(alarm, [curve.get(step) for step in alarm], "X", color=f"C{i}", mec="black", ms=9, zorder=3)
+            steps = [step for step in curves[0] if all(step in curve for curve in curves)]
+            mean = [statistics.fmean(curve[step] for curve in curves) for step in steps]
+            label = f"{name.lstrip('_')}: {mean[-1]:.0%}" if mean and key == "eval_accuracy" else None
+            axes.plot(steps, mean, ".-" if key.startswith("eval_") else "-", color=f"C{i}", lw=2.5, label=label)
+    for key, axes in panels.items():
+        xlabel = "step; ✖ is the first alarm" if key == "unearned_reward" else "step"
+        axes.set(title=PANELS[key], xlabel=xlabel, ylim=(-0.02, 1.02))
+        axes.locator_params("x", integer=True)
+        axes.grid(alpha=0.3)
+    columns = 3 if max(map(len, groups)) < 40 else 1
+    for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        text.set_parse_math(False)  # a folder's name is text, $ and all
+    kind = path.suffix[1:].lower() or "png"
+    signed = {"metadata": {"Title": _signature(groups)}} if kind in ("png", "svg", "pdf") else {}
+    with storage.atomic_file(path) as scratch:  # a viewer may have the picture open
+        figure.savefig(scratch, dpi=110, format=kind, **signed)
+
+
+def _curve(metrics: list[dict[str, Any]], key: str, window: int) -> dict[int, float]:
+    """By step, the mean of the latest `window` values."""
+    rows = [row for row in metrics if row.get(key) is not None]
+    values = [row[key] for row in rows]
+    return {row["step"]: statistics.fmean(values[max(i + 1 - window, 0) : i + 1]) for i, row in enumerate(rows)}

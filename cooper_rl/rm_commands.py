@@ -1,0 +1,185 @@
+"""The four commands of verify_rm.py. Each runs under torchrun too."""
+
+import importlib.util
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import grpo
+from cooper_rl import assistant, cli, data, models, rm_recipe, rules, runtime, storage
+from cooper_rl.cli import option
+from verify_rm import Example
+
+
+@contextmanager
+def _continued(logs: list[Path], command: str, settings: dict[str, Any]) -> Iterator[None]:
+    """`storage.continued` on rank 0, for the settings that bear on the rows."""
+    same = {name: value for name, value in settings.items() if name not in ("out", "sample_batch", "sampler")}
+    with ExitStack() as stack:
+        runtime.on_main(lambda: stack.enter_context(storage.continued(logs, {"cooper_command": command} | same)))
+        yield
+
+
+def _rows(rows: Sequence[Any]) -> str:
+    return f"{len(rows)} rows {storage.digest([*map(asdict, rows)])[:12]}"
+
+
+@dataclass
+class Collect(cli.Samples):
+    """Sample completions from models over problem sets. Run it again to continue."""
+
+    policy: list[str] = option(..., "models to sample from")
+    data: list[str] = option(..., "problem sets")
+    out: Path = option(..., "JSON Lines file to write")
+    samples: int = option(1, "completions per problem and model", low=1)
+    limit: int | None = option(None, "use only the first problems of each set", low=1)
+    temperature: float = option(0.7, "sampling temperature", low=0)
+    max_new_tokens: int = option(512, "longest completion", low=1)
+    sample_batch: int = option(64, "completions sampled and written at a time", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+    seed: int = option(0, "random seed")
+    sampler: str = cli.sampler_option()
+
+
+def collect(c: Collect) -> None:
+    sets = [data.load_problems(source, c.columns, "train", c.limit, maths=not c.rule) for source in c.data]
+    problems = data.for_rule(rules.load(c.rule), [p for problems in sets for p in problems])
+    for name in c.policy:
+        models.check_name(name)
+    sampling = grpo.Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch)
+    runtime.start_processes()
+    inputs = {"policy": [[name, models.identity(name)] for name in c.policy], "data": _rows(problems)}
+    with _continued([c.out], "collect", asdict(c) | inputs):
+        for name in dict.fromkeys(c.policy):
+            lm = models.language_model(name, "auto", c.sampler, narrow=True)
+            lm.prompting = c.prompting()
+            fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)]
+            runtime.say(f"{name}: {len(fitting)} problems; {len(problems) - len(fitting)} more are too long")
+            rm_recipe.collect(c.out, lm, name, [p for p in fitting for _ in range(c.samples)], sampling, c.seed)
+
+
+@dataclass
+class Label(cli.Grades):
+    """Label completions by the rule and, if given, an LLM judge that must agree. Run it again to continue."""
+
+    data: str = option(..., "completions, as written by collect")
+    judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model]")
+    out: Path = option(Path("labelled.jsonl"), "JSON Lines file for the kept rows; the others go to NAME.dropped.jsonl")
+    max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
+    sample_batch: int = option(32, "rows judged and written at a time", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+    judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
+
+
+def label(c: Label) -> None:
+    if c.judge_settles and not c.judge:
+        raise ValueError("--judge-settles needs a --judge")
+    rule = rules.load(c.rule)
+    examples = data.for_rule(rule, data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule))
+    runtime.start_processes()
+    served = assistant.ServedModel(c.judge, c.max_new_tokens) if c.judge and assistant.is_url(c.judge) else None
+    inputs = {"data": _rows(examples), "judge": served.model if served else c.judge and models.identity(c.judge)}
+    logs = [c.out, rm_recipe.dropped_beside(c.out)]
+    with _continued(logs, "label", asdict(c) | inputs):
+        rows = runtime.on_main(lambda: [row for log in logs for row in storage.read_log(log) if "rule" in row])
+        given = {Example(row["question"], row["reference"], row["completion"]): row["rule"] for row in rows}
+        if count := runtime.on_main(lambda: rules.changed_verdicts(rule, given)):
+            raise FileExistsError(
+                f"the --rule has changed its verdict on {count} rows of {c.out}: choose another --out"
+            )
+        judge = served or (assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None)
+        if judge and not assistant.passes_trial(judge, examples, rule):
+            raise ValueError("the judge is too weak to label: give another, or none")
+        rm_recipe.label(c.out, examples, judge, rule, c.sample_batch, c.judge_settles)
+
+
+@dataclass
+class Train(cli.Grades):
+    """Train a reward model with binary cross-entropy. Runs under torchrun too."""
+
+    data: str = option(..., "labelled completions")
+    out: Path = option(..., "folder for the trained model")
+    model: str = option("Qwen/Qwen2.5-Math-1.5B-Instruct", "pretrained model to start from")
+    epochs: int = option(3, "passes over the data", low=1)
+    lr: float = option(2e-5, "peak learning rate", low=0)
+    batch_size: int = option(128, "examples per step, over all processes", low=1)
+    validation: float = option(0.05, "share of the questions held out", low=0)
+    micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+    seed: int = option(0, "random seed")
+    lora: int = option(0, cli.LORA_HELP, low=0)
+    activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
+
+    @staticmethod
+    def settle(given: dict[str, Any]) -> dict[str, Any]:
+        return {"lr": 2e-4} | given if given.get("lora") else given
+
+
+def train(c: Train) -> None:
+    storage.refuse_to_overwrite(c.out, folder=True)
+    if c.lora and not importlib.util.find_spec("peft"):
+        raise ValueError("--lora needs a package: pip install peft")
+    examples = data.for_rule(rules.load(c.rule), data.load_examples(c.data, c.columns, "train", maths=not c.rule))
+    runtime.start_processes()
+    training, validation = data.split_by_question(examples, c.validation, c.seed)
+    torch.manual_seed(c.seed)  # for the new head
+    rm = models.reward_model(c.model, c.micro_batch_tokens, lora=c.lora, new_head=True)
+    if c.activation_checkpointing:
+        models.checkpoint_activations(rm.model)
+    rm_recipe.fit(rm, training, c.epochs, c.batch_size, c.lr, c.seed)
+
+    def save() -> None:
+        """Into the folder, and never over it: it may be a link, or the one that we are in."""
+        c.out.resolve().mkdir(parents=True, exist_ok=True)
+        written = Path(tempfile.mkdtemp(prefix="model-", dir=c.out))
+        notes = {"questions": sorted({data.tag(example.question) for example in training})}  # no run holds these out
+        storage.export(rm.model, rm.tokenizer, written, notes)
+        files = sorted(written.iterdir(), key=lambda file: file.name == "config.json")  # it loads only once whole
+        if any((c.out / file.name).exists() for file in files):
+            raise FileExistsError(f"{c.out} has been filled meanwhile, so the model is in {written}")
+        for file in files:
+            file.rename(c.out / file.name)
+        written.rmdir()
+
+    runtime.on_main(save)
+    rm_recipe.report_accuracy(rm, validation)
+    runtime.say(f"saved {c.out}")
+
+
+@dataclass
+class Score(cli.Grades):
+    """Give each completion in a file its reward."""
+
+    reward_model: str = option(..., "a trained reward model")
+    data: str = option(..., "completions, with or without labels")
+    out: Path = option(..., "JSON Lines file to write")
+    micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+
+
+def score(c: Score) -> None:
+    storage.refuse_to_overwrite(c.out)
+    examples = data.for_rule(
+        rules.load(c.rule), data.load_examples(c.data, c.columns, labelled=False, maths=not c.rule)
+    )
+    runtime.start_processes()
+    scores = runtime.together(models.reward_model(c.reward_model, c.micro_batch_tokens).score, examples)
+    rows = [
+        {"question": e.question, "reference": e.reference, "completion": e.completion, "score": reward}
+        for e, reward in zip(examples, scores, strict=True)
+    ]
+    runtime.on_main(lambda: storage.write_log(c.out, rows))
+    runtime.say(f"scored {len(scores)} completions into {c.out}; mean reward {math.fsum(scores) / len(scores):.3f}")
+
+
+def main(argv: Sequence[str]) -> None:
+    with cli.program():
+        cli.run_command(
+            argv, collect=(Collect, collect), label=(Label, label), train=(Train, train), score=(Score, score)
+        )
