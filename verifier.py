@@ -168,9 +168,7 @@ _OPENING = re.compile(
     r"\W*(sure|ok(ay)?|alright|certainly|of course|let|here|to \w+|we|I('| wi)ll)\b[^\d\\]{0,200}", re.I
 )
 _EMPTY = re.compile(r"(\\(text\w*+|q?quad|.?dots|[ ,;])|[\s{}.])*+|.*\\phantom.*", re.S)  # an echo of the prompt
-_LETTER = re.compile(
-    r"(?<![\w'’\\])(?:([A-HJ])|(?:(?<=\()|(?<=option )|(?<=choice ))([a-j]))(?![\w'’])"
-)  # of an option
+_LETTER = re.compile(r"(?<![\w'’\\])(?:([A-HJ])|(?:(?<=\()|(?<=option |choice ))([a-j]))(?![\w'’])")  # of an option
 _LIST_ITEM = re.compile(r"(?m)^[ *]*(?:\(?(?:[A-Ja-j]|\d\d?)[).:] |[-•] |[$\d./]+ *$)")
 _OR = re.compile(r"\W*or\b\D*")
 _CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)

@@ -24,13 +24,13 @@ OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one o
 _ARITHMETIC = re.compile(r"([A-Za-z ]+=)?([-+*/^=%(){}\d. ]|frac|sqrt)+")  # with no unit, which might be converted
 _FORM = r"(?i)\b(factor(i[sz]e|ed)?|expand\w*|simpl(if\w+|est)|lowest terms|rationali[sz]e|multiply out|\w+ form)\b"
 _ORDER = r"(?i)\b((?<!any )order(?! to)|sort|arrange|rank|(a|de)scending|(in|de)creasing|\w+st to \w+st)\b"
+_AMOUNT = r"[£€¥%¢°]|(?<=\\)\$|\$(?=\d[^$]*\Z)|\b(?:cent(?=s?\b)|penn|pence|percent)"
 _CONSTANT = r"\+ ?c$|(?<![A-Za-z])(C|[cKk] ?_)|(?<![a-z])[kn] *pi|pi +[kn]\b"
 
 
 def same_answer(reference: str, answer: str) -> bool | None:
-    if len({_kind_of_amount(text) for text in (reference, answer)} - {""}) > 1 and re.search(
-        "[$£€¥]", reference + answer
-    ):
+    theirs, ours = (set(re.findall(_AMOUNT, text)) for text in (reference, answer))
+    if theirs and ours and theirs != ours and (theirs | ours) & set("$£€¥"):
         return None  # $5 is not 5 cents, 5% or €5
     reference, answer = align(normalise(reference), normalise(answer))
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
@@ -59,13 +59,6 @@ def same_answer(reference: str, answer: str) -> bool | None:
                 if reread != (reference, answer) and same_text(*reread):
                     return None
     return equal
-
-
-def _kind_of_amount(text: str) -> str:
-    """Its currency sign or, lacking one, a unit that no sum of money has."""
-    sign = re.search(r"[£€¥]|(?<=\\)\$", text)
-    other = re.search(r"[%¢°]|\b(cents?|penn\w+|pence|percent)\b", text)
-    return sign[0] if sign else "$" if text.count("$") % 2 else "other" if other else ""
 
 
 def is_open(question: str, reference: str, answer: str, equal: bool | None) -> bool:
@@ -178,10 +171,9 @@ def same(a: Value, b: Value) -> bool | None:
         return same_quantity(a, b)
     if isinstance(a, str) and isinstance(b, str):
         if ":" in a and ":" in b:  # a time may leave out a.m. or p.m.
-            on_a_dial = {(int(time.split(":")[0]) % 12, time.split(":")[1][:2]) for time in (a, b)}  # 14:30 is 2:30
-            return (
-                a.startswith(b) or b.startswith(a) or (None if len(on_a_dial) == 1 and " " in a[-1] + b[-1] else False)
-            )
+            on_a_dial = {(int(time.split(":")[0]) % 12, time.split(":")[1][:2]) for time in (a, b)}
+            may_be_equal = len(on_a_dial) == 1 and " " in a[-1] + b[-1]  # as 14:30 and 2:30 p.m.
+            return a.startswith(b) or b.startswith(a) or (None if may_be_equal else False)
         exclusive = {a, b} == {"yes", "no"} or len(a) == len(b) == 1  # other words may be synonyms
         return a == b if a == b or exclusive else None
     if not (isinstance(a, Compound) and isinstance(b, Compound)):
