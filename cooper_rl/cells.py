@@ -101,12 +101,12 @@ def tidy(text: str, role: str) -> str:
     return text
 
 
-def one_answer(value: Any, maths: bool, answer_is: str = "") -> Any:
+def one_answer(value: Any, maths: bool, listed_are: str = "") -> Any:
     """Undo the ways of storing a reference: in a record, as text of one, in fp32, as a matrix, or as spellings."""
     if isinstance(value, str) and (maths or "ground_truth" in value) and _SAVED_ANSWER.fullmatch(value):
         value = unpacked(value)
     if isinstance(value, dict) and (maths or "ground_truth" in value):
-        return one_answer(inner(value), maths, answer_is)
+        return one_answer(inner(value), maths, listed_are)
     if isinstance(value, float) and not value.is_integer() and abs(value) < 1e9 and len(repr(value)) > 12:
         narrow = numpy.float32(value)
         return Decimal(str(narrow)) if float(narrow) == value else value
@@ -126,9 +126,9 @@ def one_answer(value: Any, maths: bool, answer_is: str = "") -> Any:
     spellings = (
         isinstance(other, str) and verifier.verify(as_text(value[0]), rf"\boxed{{{other}}}") for other in value
     )
-    if answer_is == "first" or all(spellings):
+    if listed_are == "first" or all(spellings):
         return value[0]
-    if answer_is != "all":
+    if listed_are != "all":
         advice = "--columns answer_is=all if an answer needs them all, or answer_is=first if they are alternatives"
         raise ValueError(f"the reference lists several values, which is ambiguous. Add {advice}")
     return value

@@ -19,7 +19,8 @@ _PATHS = "policy reward_model rm_base assistant data eval_data rm_data rm_eval_d
 def found(c: Config) -> Config:
     """`c` with paths that lead to the run's files, wherever it is resumed from."""
     saved = config.stored(c.out) if c.resume else {}
-    return replace(c, **{name: find(getattr(c, name), Path(str(c.out)), saved) for name in _PATHS if saved})
+    paths: config.Values = {name: find(getattr(c, name), Path(str(c.out)), saved) for name in _PATHS if saved}
+    return replace(c, **paths)
 
 
 def located(c: Config) -> Config:

@@ -31,6 +31,7 @@ LOST_BACKSLASH = re.compile(
 )
 ESCAPES = {"\f": r"\f", "\b": r"\b", "\r": r"\r", "\n": r"\n", "\t": r"\t"}
 _PLACEHOLDERS = "proof", "notfound"  # what NuminaMath has where there is no answer
+_RIVALS = {"question": ["prompt", "query"], "reference": ["reference"]}  # over which no other column wins in silence
 _NAMED = re.compile(r"\{([^{}]+)\}")  # a column in a question's template
 _PASSAGE = re.compile(  # a column that is part of the question
     r"(instruction|input|context|passage|paragraph|story|article|background|document|scenario|premise|table|body|text)"
@@ -48,7 +49,8 @@ class Layout:
 
     wanted: Wanted
     template: str  # of the question, if --columns builds it
-    answer_is: str
+    answer_is: str  # how a reference names an option, once that is known
+    listed_are: str  # "all" or "first", for a list of different references
     maths: bool
     seen: dict[str, bool] = field(default_factory=dict)  # each column that holds anything, and whether it was used
     repairs: int = 0
@@ -58,10 +60,12 @@ class Layout:
         named = pairs(columns)
         wanted = {role: [[plain(named[role])]] if role in named else [*map(str.split, COLUMNS[role])] for role in roles}
         if "reference" not in named and "completion" not in roles:
-            wanted["reference"].append(["output", "label"])
+            wanted["reference"].append(["output"])
         parts = _NAMED.findall(named.get("question", ""))
         wanted |= {f"question {i}" if i else "question": [[plain(part)]] for i, part in enumerate(parts)}
-        return cls(wanted, named["question"] if parts else "", named.get("answer_is", ""), maths)
+        way = named.get("answer_is", "")
+        ways = ("", way) if way in ("all", "first") else (way, "")
+        return cls(wanted, named["question"] if parts else "", *ways, maths)
 
     def rows_in(self, record: Any) -> list[Record]:
         """One record may be several rows: whole columns as lists, or several completions of one question."""
@@ -90,23 +94,16 @@ class Layout:
             if not found:
                 what = role if len(tiers) > 1 else f"column {tiers[0][0]}"
                 raise NoColumn(f"no {what} among {list(record)}; name yours with --columns {role.split()[0]}=NAME")
-            rivals = {"question": ["prompt"], "reference": ["reference"]}.get(role, []) if len(tiers) > 1 else []
-            found += [n for n in matching(list(record), [rivals]) if n not in found and not is_blank(record[n])]
-            if (
-                role == "question"
-                and is_chat(record[found[-1]])
-                and str(record[found[0]]) in as_text(record[found[-1]])
-            ):
+            rivals = matching(list(record), [_RIVALS.get(role, [])]) if len(tiers) > 1 else []
+            found += [name for name in rivals if name not in found and not is_blank(record[name])]
+            first, last = record[found[0]], record[found[-1]]
+            if role == "question" and is_chat(last) and str(first) in as_text(last):
                 found = found[-1:]  # verl's prompt is the question with its instruction
-            if len(found) > 1 and len({self.gist(record[name], role) for name in found}) > 1:
+            compared = _final_answer if role == "reference" else str
+            if len(found) > 1 and len({compared(record[name]) for name in found}) > 1:
                 raise ValueError(f"{' and '.join(found)} could each be the {role}; name one with --columns {role}=NAME")
             names[role] = found[0]
         return names
-
-    def gist(self, value: Any, role: str) -> str:
-        return (
-            verifier.reference_answer(as_passage(one_answer(value, True, "all"))) if role == "reference" else str(value)
-        )
 
     def passages(self, record: Record, names: dict[str, str]) -> list[str]:
         others = [name for name in record if name not in names.values() and not is_blank(record[name])]
@@ -141,6 +138,8 @@ class Layout:
         for role, text in values.items():
             if not text:
                 raise Missing(f"the {role} is {'empty' if record[names[role]] == '' else 'missing'}")
+        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", as_passage(record[names["question"]]).strip()):
+            raise Missing("a spreadsheet's total is no question")
         columns = choices.columns_of(record, list(names.values())) if self.answer_is in choices.WAYS else []
         if columns:
             options = choices.options_of(record, columns)
@@ -183,7 +182,7 @@ class Layout:
         return question and before + question + after
 
     def reference(self, record: Record, names: dict[str, str]) -> str:
-        value = one_answer(record[names["reference"]], self.maths, self.answer_is)
+        value = one_answer(record[names["reference"]], self.maths, self.listed_are)
         return "" if is_blank(value) else self.text(record, as_text(value), "reference")
 
     def text(self, record: Record, text: str, role: str) -> str:
@@ -204,6 +203,10 @@ class Layout:
             values["label"] = LABELS[label]
         self.seen["finished"] = True
         return values | {"finished": LABELS.get(str(record.get("finished")).lower(), True)}
+
+
+def _final_answer(value: Any) -> str:
+    return verifier.reference_answer(as_passage(one_answer(value, True, "all")))
 
 
 def pairs(columns: str) -> dict[str, str]:

@@ -65,9 +65,9 @@ def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
     for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)  # a folder's name is text, $ and all
     kind = path.suffix[1:].lower() or "png"
-    signed = {"metadata": {"Title": _signature(groups)}} if kind in ("png", "svg", "pdf") else {}
+    metadata = {"Title": _signature(groups)} if kind in ("png", "svg", "pdf") else None
     with storage.atomic_file(path) as scratch:  # a viewer may have the picture open
-        figure.savefig(scratch, dpi=110, format=kind, **signed)
+        figure.savefig(scratch, dpi=110, format=kind, metadata=metadata)
 
 
 def _curve(metrics: list[dict[str, Any]], key: str, window: int) -> dict[int, float]:

@@ -198,7 +198,7 @@ def _claim(given: Config, run: Run, rows: inputs.Inputs, held: ExitStack) -> Pat
     from_program = run.rule is not verifier.check and not c.rule
     notes = {"task_version": version, "rule_from_program": from_program, "inputs": inputs.copy_name(c)}
     folder.write_settings(given, out, hashes, notes)
-    inputs.write_copy(out / notes["inputs"], rows)
+    inputs.write_copy(out / str(notes["inputs"]), rows)
     if not (given.policy or (out / "task").exists()):  # the cache may be cleared, and another CPU builds other weights
         with storage.atomic_folder(out / "task") as scratch:
             shutil.copytree(Path(str(c.policy)).parent, scratch, dirs_exist_ok=True)

@@ -31,7 +31,7 @@ COLUMNS = {
         "reference_answer final_answer ground_truth reward_model correct_answer correct_option answerkey answer_key",
         "answer target gold expected_answer",
         "solution",
-        "reference",  # may also be a source, so `data` lets no other column win over it
+        "reference",  # may also be a source's URL
     ],
     "completion": ["completion", "response output"],
     "label": ["label gold_correct", "correct is_correct"],

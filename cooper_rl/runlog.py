@@ -40,7 +40,8 @@ class RunLog:
 
     def add(self, number: int, mine: Step) -> Row:
         """Record a step. Every rank must come here with its part."""
-        step = Step(*map(runtime.gather, [mine.rollouts, mine.pairs, mine.mined, mine.refused]), mine.stats)
+        gather = runtime.gather
+        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.refused), mine.stats)
         row = metrics.of_step(number, step, self.metrics)
 
         # One ordinary completion, and the wrong one that the reward likes best. More at first, to tell an edited rule.

@@ -345,7 +345,7 @@ def test_other_encodings(tmp_path, encoding, question):
 
 
 def test_a_tsv_cell_may_open_with_a_quotation_mark_and_nan_is_an_empty_cell(tmp_path):
-    text = 'question\tanswer\n"Ten" is what?\t10\n"One, she said\t1\n"Two\nlines"\t2\n'
+    text = 'question\tanswer\n"Ten" is what?\t10\n"One, she said\t1\n"Two\nlines"\t2\nTotal\t13\n'
     assert [p.question for p in load(tmp_path, "a.tsv", text)] == ['"Ten" is what?', '"One, she said', "Two\nlines"]
     text = '{"question": "a", "answer": NaN}\n{"question": "b", "context": NaN, "answer": 1}'
     assert load(tmp_path, "a.jsonl", text) == [Problem("b", "1")]
