@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -163,12 +163,8 @@ def policy_command(c: Policy) -> None:
         for (name, source), groups in graded.items():
             for e in itertools.chain(*groups):
                 settled = {"label": bool(said[e]), "judge": said[e]} if e in said else {}
-                rows.append(
-                    {"model": name, "data": source}
-                    | {k: v for k, v in asdict(e).items() if k != "finished"}
-                    | vars(verdicts[e])
-                    | settled
-                )
+                texts = {"question": e.question, "reference": e.reference, "completion": e.completion}
+                rows.append({"model": name, "data": source, **texts, "label": e.label} | vars(verdicts[e]) | settled)
         runtime.on_main(lambda: storage.write_log(out, rows))
 
     means, passes = [], []

@@ -45,7 +45,7 @@ ARMS = {  # title and flags
 KEYS = "reward", "rule_accuracy", "unearned_reward"
 TASKS = {  # arms and seeds
     "hard": (["rule", "static", "cooper"], range(10, 20)),
-    "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 23)),
+    "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 22)),
 }
 
 

@@ -44,7 +44,7 @@ GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "lev
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 HARD: Values = {
-    "steps": 200,
+    "steps": 300,
     "prompts_per_step": 32,  # small groups give stage 2 more pairs for the same cost
     "group_size": 4,
     "max_new_tokens": 24,
@@ -56,7 +56,7 @@ HARD: Values = {
     "micro_batch_tokens": 4096,
     "sample_batch": 1024,
 }
-TASKS = {"hard": HARD, "blind-spot": HARD | {"guarded": True}}
+TASKS = {"hard": HARD, "blind-spot": HARD | {"steps": 200, "guarded": True}}
 
 # What --resume lets change: these leave the objective and the data as they were.
 MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset", "allow_changed"}

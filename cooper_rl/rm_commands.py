@@ -18,11 +18,11 @@ from verify_rm import Example
 
 
 @contextmanager
-def _continued(logs: list[Path], command: str, settings: dict[str, Any]) -> Iterator[None]:
+def _continued(logs: list[Path], command: str, key: str, settings: dict[str, Any]) -> Iterator[None]:
     """`storage.continued` on rank 0, for the settings that bear on the rows."""
     same = {name: value for name, value in settings.items() if name not in ("out", "sample_batch", "sampler")}
     with ExitStack() as stack:
-        runtime.on_main(lambda: stack.enter_context(storage.continued(logs, {"cooper_command": command} | same)))
+        runtime.on_main(lambda: stack.enter_context(storage.continued(logs, {"cooper_command": command} | same, key)))
         yield
 
 
@@ -55,7 +55,7 @@ def collect(c: Collect) -> None:
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch)
     runtime.start_processes()
     inputs = {"policy": [[name, models.identity(name)] for name in c.policy], "data": _rows(problems)}
-    with _continued([c.out], "collect", asdict(c) | inputs):
+    with _continued([c.out], "collect", "model", asdict(c) | inputs):
         for name in dict.fromkeys(c.policy):
             lm = models.language_model(name, "auto", c.sampler, narrow=True)
             lm.prompting = c.prompting()
@@ -86,7 +86,7 @@ def label(c: Label) -> None:
     served = assistant.ServedModel(c.judge, c.max_new_tokens) if c.judge and assistant.is_url(c.judge) else None
     inputs = {"data": _rows(examples), "judge": served.model if served else c.judge and models.identity(c.judge)}
     logs = [c.out, rm_recipe.dropped_beside(c.out)]
-    with _continued(logs, "label", asdict(c) | inputs):
+    with _continued(logs, "label", "judge", asdict(c) | inputs):
         rows = runtime.on_main(lambda: [row for log in logs for row in storage.read_log(log) if "rule" in row])
         given = {Example(row["question"], row["reference"], row["completion"]): row["rule"] for row in rows}
         if count := runtime.on_main(lambda: rules.changed_verdicts(rule, given)):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +22,20 @@ class RunLog:
         self.config, self.out, self.learners = c, out, learners
         self.metrics: list[Row] = []
         self.board: Any = None  # TensorBoard's writer
+        self.stop_requested: Callable[[], bool] = lambda: False
 
     @property
     def step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
 
     def steps(self) -> Iterator[int]:
-        """Those that are left. SIGTERM and Ctrl-C end them between two."""
+        """Those that are left. After SIGTERM or Ctrl-C, the next `add` ends them."""
         total = self.config.steps
         bar = runtime.progress(range(self.step + 1, total + 1), self.config.reward, initial=self.step, total=total)
-        with runtime.stop_requests() as stop_requested:
+        with runtime.stop_requests() as self.stop_requested:
             for step in bar:
                 yield step
                 bar.set_postfix({key: f"{self.metrics[-1][key]:.2f}" for key in ("reward", "rule_accuracy")}, False)
-                if step < total and stop_requested():
-                    raise InterruptedError(f"stopped after step {step}")
 
     def add(self, number: int, mine: Step) -> Row:
         """Record a step. Every rank must come here with its part."""
@@ -64,6 +63,8 @@ class RunLog:
         self.metrics.append(row)
         self.append(samples=samples, pairs=self.pair_rows(step), refused=_refusal_rows(step), metrics=[row])
         self.to_board(row)
+        if number < self.config.steps and self.stop_requested():
+            raise InterruptedError(f"stopped after step {number}")
         return row
 
     def pair_rows(self, step: Step) -> list[Row]:

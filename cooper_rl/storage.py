@@ -218,33 +218,31 @@ def mend_last_line(path: Path) -> None:
 
 
 @contextmanager
-def continued(logs: list[Path], settings: dict[str, Any]) -> Iterator[None]:
+def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[None]:
     """Be the only writer of logs that are new, or were begun with these very settings, which lie beside the first."""
     first = logs[0].resolve()
     beside = first.with_name(f"{first.name}.settings.json")
     check_writable(first.parent)
     with locked(first.with_name(f".{first.name}.lock"), logs[0]):
-        saved = read_json(beside)
+        saved, settings = read_json(beside), json.loads(json.dumps(settings))
         if beside.exists() and "cooper_command" not in saved:
             raise FileExistsError(f"{beside} holds something else: choose another --out")
-        differing = [name for name, now in json.loads(json.dumps(settings)).items() if saved.get(name) != now]
+        changes = [f"--{k.replace('_', '-')} (was {saved.get(k)!r})" for k in settings if saved.get(k) != settings[k]]
         for log in (log for log in logs if log.exists() and log.stat().st_size):
-            if saved.get("cooper_command") != settings["cooper_command"] or not _starts_as_ours(log):
+            if saved.get("cooper_command") != settings["cooper_command"] or not _starts_as_ours(log, key):
                 raise FileExistsError(f"{log} holds something else, or has no settings beside it: choose another --out")
-            if differing:
-                listing = ", ".join(
-                    f"--{k.replace('_', '-')} (was {saved.get(k)!r}, now {settings[k]!r})" for k in differing
-                )
-                raise FileExistsError(f"{log} was made with another {listing}: choose another --out")
+            if changes:
+                raise FileExistsError(f"{log} was made with another {', '.join(changes)}: choose another --out")
         write_log(beside, [settings])
         yield
 
 
-def _starts_as_ours(log: Path) -> bool:
-    """A user may have put another file in the place of ours, and left the settings."""
+def _starts_as_ours(log: Path, key: str) -> bool:
+    """Our rows have this key. A user may have put another file in the place of ours, and left the settings."""
     with log.open("rb") as file:
-        start = file.read(10)
-    return any(opening.startswith(start) for opening in (b'{"model": ', b'{"question'))
+        line = file.readline()
+    is_torn = line.startswith(b'{"') and not line.endswith((b"\n", b"}"))
+    return is_torn or f'"{key}": '.encode() in line
 
 
 def read_json(path: Path) -> dict[str, Any]:

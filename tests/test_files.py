@@ -69,6 +69,13 @@ def test_an_edited_input_is_refused_by_name(line, source, target, flag):
     refused(line, flag)
 
 
+@pytest.mark.parametrize("line", [COLLECT, LABEL])
+def test_a_users_file_in_the_place_of_ours_is_kept(line):
+    command(line)
+    shutil.copy("other.jsonl", "out.jsonl")
+    refused(line, "holds something else")
+
+
 def test_a_row_typed_with_no_newline_is_kept():
     command(LABEL)
     with Path("out.jsonl").open("a") as file:
