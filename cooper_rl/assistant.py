@@ -31,8 +31,8 @@ NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}
 # How chat formats spell their control tokens. A server would obey one that it found in our text.
 CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|<\w+\|>|</?(s|bos|eos|think|\w+_of_turn)>|\[/?(INST|SYSTEM_PROMPT|THINK)\]")
 
-# A small model copies an example if it is shown one, so there is none.
-REWRITE = """Question: {question}
+# A small model answers a question that is simply put to it, and copies an example if it is shown one.
+REWRITE = """We need a wrong answer to the quiz question "{question}"
 
 Text: "{completion}"
 

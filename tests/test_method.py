@@ -30,7 +30,7 @@ class Helper:
         self.left = copy.deepcopy(REWRITES)
 
     def ask(self, prompts, temperature, seed):
-        return [(self.left.get(prompt.split('"')[1]) or ["0"]).pop(0) for prompt in prompts]
+        return [(self.left.get(prompt.split('"')[3]) or ["0"]).pop(0) for prompt in prompts]
 
 
 def group_of(lm, problem, texts):
