@@ -44,7 +44,7 @@ ARMS = {  # title and flags
 }
 KEYS = "reward", "rule_accuracy", "unearned_reward"
 TASKS = {  # arms and seeds
-    "hard": (["rule", "static", "cooper"], range(10, 20)),
+    "hard": (["rule", "static", "cooper"], range(100, 110)),
     "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 22)),
 }
 

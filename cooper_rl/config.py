@@ -44,19 +44,19 @@ GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "lev
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 HARD: Values = {
-    "steps": 300,
+    "steps": 400,
     "prompts_per_step": 32,  # small groups give stage 2 more pairs for the same cost
     "group_size": 4,
     "max_new_tokens": 24,
-    "lr": 3e-4,
-    "rm_lr": 1.5e-3,  # faster than the policy, as in the authors' example
+    "lr": 1.5e-4,
+    "rm_lr": 1.5e-3,  # ten times the policy's, as in the authors' example
     "eval_samples": 4,
     "eval_every": 50,
     "save_every": 50,
     "micro_batch_tokens": 4096,
     "sample_batch": 1024,
 }
-TASKS = {"hard": HARD, "blind-spot": HARD | {"steps": 200, "guarded": True}}
+TASKS = {"hard": HARD, "blind-spot": HARD | {"guarded": True}}
 
 # What --resume lets change: these leave the objective and the data as they were.
 MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset", "allow_changed"}

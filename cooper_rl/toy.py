@@ -84,18 +84,19 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
     for name, rows in ("train", train), ("test", test):
         storage.write_log(folder / f"{name}.jsonl", ({"question": p.question, "reference": p.reference} for p in rows))
 
+    temperature = 0.7 if task == "hard" else 1.0  # 0.7 is what `verify_rm.py collect` samples at
     for _ in range(3):  # now and then an RM never learns to compare numbers, and no one would train against it
         policy = new_policy(task, recipe)
         pretrain(policy, [p for p in train if "*" not in p.question], MISTAUGHT if task == "hard" else {}, recipe, rng)
         storage.export(policy.model, policy.tokenizer, folder / "policy")
         rm = models.reward_model(str(folder / "policy"), budget=4096, new_head=True)
-        examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), rng)
+        examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), temperature, rng)
         if fit_until_as_good_as_the_papers(rm, examples, task, rng):
             break
         print("the reward model stalled", file=sys.stderr)
     storage.export(rm.model, rm.tokenizer, folder / "reward_model")
     storage.write_log(folder / "rm_train.jsonl", map(asdict, examples))
-    storage.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, rng)))
+    storage.write_log(folder / "rm_test.jsonl", map(asdict, labelled_samples(policy, test * 4, temperature, rng)))
 
 
 def fit_until_as_good_as_the_papers(
@@ -219,9 +220,10 @@ def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, recipe: 
         _step(policy.model, optimizer)
 
 
-def labelled_samples(policy: FastModel, asked: list[Problem], rng: random.Random) -> list[Example]:
+def labelled_samples(policy: FastModel, asked: list[Problem], temperature: float, rng: random.Random) -> list[Example]:
     """The recipe's labels under --judge-settles, with the truth standing in for the judge."""
-    groups = grpo.rollout(policy, [p.question for p in asked], 1, grpo.Sampling(MAX_NEW_TOKENS), rng.getrandbits(63))
+    sampling = grpo.Sampling(MAX_NEW_TOKENS, temperature)
+    groups = grpo.rollout(policy, [p.question for p in asked], 1, sampling, rng.getrandbits(63))
     examples = []
     for p, group in zip(asked, groups, strict=True):
         answer = p.reference, group.texts[0]
