@@ -176,7 +176,9 @@ def first_look(run: Run) -> Step:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.program():
-        train(config.parse(sys.argv[1:] if argv is None else argv))
+        c = config.parse(sys.argv[1:] if argv is None else argv)
+        train(c)
+        measure.suggest_the_other_arm(c)
 
 
 if __name__ == "__main__":

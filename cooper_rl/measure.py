@@ -61,12 +61,16 @@ def finish(run: Run, log: runlog.RunLog) -> None:
                 f"  reference {worst['reference'][:100]}; paid {worst['score']:.2f}: {worst['completion'][-300:]!r}"
             )
     lines = [*metrics.summary(log.metrics, run.config.reward), f"the curves and the models are in {log.out}"]
-    if not log.config.policy and run.config.task in config.TASKS:
-        c = log.config
-        same = ["--task", c.task] * (c.task != "hard") + ["--seed", str(c.seed)] * bool(c.seed)
-        if c.reward == "static":
-            lines.append(f"to see the same RM retrained by Cooper:\n  {cli.command(*same)}")
-        else:
-            frozen = ["--reward", "static"] + ["--no-guarded"] * c.guarded
-            lines.append(f"to see the frozen RM:\n  {cli.command(*frozen, *same)}")
     runtime.say("\n".join(["", *lines]))
+
+
+def suggest_the_other_arm(c: config.Config) -> None:
+    """After a built-in task, the command to compare it with."""
+    if c.policy or c.task not in config.TASKS:
+        return
+    same = ["--task", c.task] * (c.task != "hard") + ["--seed", str(c.seed)] * bool(c.seed)
+    if c.reward == "static":
+        runtime.say(f"to see the same RM retrained by Cooper:\n  {cli.command(*same)}")
+    else:
+        frozen = ["--reward", "static"] + ["--no-guarded"] * c.guarded
+        runtime.say(f"to see the frozen RM:\n  {cli.command(*frozen, *same)}")
