@@ -93,12 +93,20 @@ def write_jsonl(path, rows):
 
 @pytest.fixture(scope="session")
 def assets(tmp_path_factory):
-    """A random policy that says one of four digits often enough, an RM with another tokenizer, 10 problems."""
+    """A random policy that says one of four digits often enough, an RM with another tokenizer, 10 problems.
+
+    "answerer" follows a "?" with a digit and stops, often enough that a run finds right answers to fit its own RM on.
+    """
     folder = tmp_path_factory.mktemp("assets")
     rm = make_rm(words=WORDS[:3] + WORDS[:2:-1] + ["completion", "question"])
     for name, thing in ("policy", make_lm(tie_word_embeddings=True, initializer_range=0.1)), ("rm", rm):
         thing.model.save_pretrained(folder / name)
         thing.tokenizer.save_pretrained(folder / name)
+    answerer = make_model(initializer_range=0.02)
+    answerer.model.embed_tokens.weight.data = torch.eye(len(WORDS), 16, device=answerer.device)
+    answerer.lm_head.weight.data[4:8, WORDS.index("?")] = 0.6
+    answerer.lm_head.weight.data[0, 4:8] = 0.5
+    storage.export(answerer, make_tokenizer(), folder / "answerer")
     rows = [{"question": f"What is {a} + {b} ?", "answer": a + b} for a in range(4) for b in range(4 - a)]
     write_jsonl(folder / "problems.jsonl", rows)
     return folder
@@ -121,6 +129,10 @@ def flags(assets):
     given = f"--policy {assets}/policy --reward-model {assets}/rm --data {assets}/problems.jsonl --steps 3"
     given += " --prompts-per-step 4 --group-size 8 --max-new-tokens 2 --lr 1e-2 --rm-lr 1e-2 --warmup 4"
     return given.split()
+
+
+def with_no_rm(flags):
+    return ["--policy", str(Path(flags[1]).with_name("answerer")), *flags[4:]]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from conftest import ROOT, command, write_jsonl
+from conftest import ROOT, command, with_no_rm, write_jsonl
 
 import cooper
 import eval as evaluation
@@ -261,7 +261,7 @@ def fair_judge(body):
 def test_a_failing_server_is_named_and_costs_no_row(server, flags, tmp_path, monkeypatch, status, healthy):
     """It fails in the trial, amid the labelling, or on only the last few rows."""
     given = f"--assistant {server.url} --rm-samples 320 --rm-fit-epochs 1 --max-new-tokens 2 --steps 1 --resume"
-    argv = [*flags[:2], *flags[4:], *given.split(), "--out", str(tmp_path)]
+    argv = [*with_no_rm(flags), *given.split(), "--out", str(tmp_path)]
     answered = iter(range(healthy))
     server.reply = lambda body: fair_judge(body) if "OK" in str(body) or next(answered, -1) >= 0 else status
     with pytest.raises(SystemExit, match="(?s)the judge's server.*Continue with"):

@@ -219,7 +219,8 @@ def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags,
             prepare.Run, "health", lambda run, real=prepare.Run.health: signal.raise_signal(number) or real(run)
         )
         cooper.main(sys.argv[1:])
-    cooper.main(shlex.split(str(stop.value).splitlines()[-1])[2:])
+    printed = shlex.split(str(stop.value).splitlines()[-1])
+    cooper.main(printed[printed.index("--policy") :])
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 

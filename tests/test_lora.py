@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from conftest import changed, make_lm, outcome, run, tensor, write_jsonl
+from conftest import changed, make_lm, outcome, run, tensor, with_no_rm, write_jsonl
 from safetensors.torch import load_file
 
 import cooper
@@ -79,7 +79,7 @@ def test_the_default_rates_are_higher_unless_given():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='run this with CUDA_VISIBLE_DEVICES=""')
 def test_two_processes_train_their_own_rm_and_one_goes_on(flags, assets, tmp_path):
-    flags = [*flags[:2], *flags[4:], *"--lora 2 --rm-samples 200 --guarded --out".split(), str(tmp_path)]
+    flags = [*with_no_rm(flags), *"--lora 2 --rm-samples 200 --guarded --out".split(), str(tmp_path)]
     assert run("cooper.py", *flags, processes=2).count("validation accuracy") == 1
     assert len(storage.read_log(tmp_path / "rm_recipe/completions.jsonl")) == 200
     cooper.main(f"--out {tmp_path} --resume --steps 4".split())

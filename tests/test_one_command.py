@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from conftest import ROOT, Says, changed, interrupt, outcome, write_jsonl
+from conftest import ROOT, Says, changed, interrupt, outcome, with_no_rm, write_jsonl
 
 import cooper
 import eval as evaluation
@@ -15,7 +15,7 @@ from cooper_rl import assistant, rm_recipe, storage
 
 @pytest.fixture
 def flags(flags):
-    return [*flags[:2], *flags[4:], *"--rm-samples 300 --rm-fit-epochs 1 --sample-batch 64".split()]
+    return [*with_no_rm(flags), *"--rm-samples 300 --rm-fit-epochs 1 --sample-batch 64".split()]
 
 
 def test_the_rm_is_trained_first_and_never_on_held_out_problems(train, tmp_path, capsys):
@@ -48,7 +48,7 @@ def test_given_data_and_a_given_base_are_used(train, assets, tmp_path):
 
 
 def test_a_policy_with_no_correct_answer_stops_with_the_cause(train, tmp_path):
-    file = write_jsonl(tmp_path / "a.jsonl", [{"question": str(i), "answer": 99} for i in range(4)])
+    file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 99} for i in range(4)])
     with pytest.raises(SystemExit, match="too few correct answers to learn from: 0 of"):
         train(f"--data {file}")
 
@@ -65,14 +65,16 @@ def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train
     assert judged == ({True, False} if sound and not more else {None})
 
 
-def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(train, tmp_path, monkeypatch, capsys):
+def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(
+    train, assets, tmp_path, monkeypatch, capsys
+):
     file = tmp_path / "words.csv"
     file.write_text("Task,Result\n" + "".join(f"What {a} {b},ok\n" for a in "0123" for b in "0123"))
     rule = shutil.copy(ROOT / "examples/own_rule.py", tmp_path)
     task = f"--data {file} --columns question=Task,reference=Result --rule {rule}:last_word --stop ? --max-new-tokens 2"
     monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: "is"))
     rm = "--rm-samples 1000 --rm-fit-lr 3e-3 --rm-fit-epochs 5 --rm-lr 1e-3"
-    metrics = train(f"{task} {rm} --assistant http://127.0.0.1/v1 --steps 30")
+    metrics = train(f"--policy {assets}/policy {task} {rm} --assistant http://127.0.0.1/v1 --steps 30")
     assert metrics[0]["eval_accuracy"] < 0.3 and metrics[-1]["eval_accuracy"] > 0.7
     assert {row["source"] for row in storage.read_log(tmp_path / "run/pairs.jsonl")} == {"assistant"}
 

@@ -5,7 +5,7 @@ import re
 import runpy
 
 import pytest
-from conftest import ROOT, Says, write_jsonl
+from conftest import ROOT, Says, with_no_rm, write_jsonl
 
 import cooper
 import eval as evaluation
@@ -124,7 +124,7 @@ def test_only_a_sound_judge_settles_answers_in_evaluation(assets, tmp_path, monk
 def test_a_run_passes_judge_settles_on_to_its_labels(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(assistant, "load", lambda *_: judge_who_errs(0))
     given = f"--assistant http://127.0.0.1/v1 --judge-settles --rm-samples 200 --steps 1 --out {tmp_path}"
-    cooper.main([*flags[:2], *flags[4:], *given.split()])
+    cooper.main([*with_no_rm(flags), *given.split()])
     rows = storage.read_log(tmp_path / "rm_recipe/labelled.jsonl")
     assert {row["label"] for row in rows if row["rule"] == "undecided"} == {True}
 
