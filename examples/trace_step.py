@@ -27,7 +27,7 @@ with cli.program():
     print(f"{'completion':52}tokens  rule       reward  advantage")
     for ids, text, r, a in zip(group.completions, group.texts, rewards[0], advantages[0], strict=True):
         print(f"{text:52}{len(ids):6}  {verifier.check(answer, text).status:10}{r:7.3f}{a:+11.3f}")
-    optimizer = torch.optim.AdamW(policy.model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(policy.model.parameters(), lr=1.5e-4)
     stats = grpo.update_policy(policy, reference, optimizer, [group], advantages, grpo.Objective(), budget=1024)
     print(f"policy loss {stats['loss']:.4f}, KL {stats['kl']:.4f}")
 

@@ -20,7 +20,7 @@ import cooper
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import config, folder, guards, inputs, metrics, prepare, runlog, storage
+from cooper_rl import cli, config, folder, guards, inputs, metrics, prepare, runlog, storage
 from cooper_rl.rules import Rollout
 from verify_rm import Example
 
@@ -126,7 +126,7 @@ def test_a_config_that_would_not_mean_what_it_says_is_refused(settings):
         config.Config(**settings)
 
 
-@pytest.mark.parametrize("argv, rate", [("", "0.0003"), ("--preset paper", "1e-06"), ("--policy p --lora 4", "1e-05")])
+@pytest.mark.parametrize("argv, rate", [("", "0.00015"), ("--preset paper", "1e-06"), ("--policy p --lora 4", "1e-05")])
 def test_help_is_grouped_and_shows_the_defaults_that_the_run_would_use(argv, rate, capsys):
     with pytest.raises(SystemExit):
         config.parse([*argv.split(), "--help"])
@@ -399,3 +399,18 @@ def test_a_damaged_log_is_named_and_a_blank_line_is_harmless(tmp_path):
     log.write_text('{"step": 0}\nstep\n')
     with pytest.raises(ValueError, match="metrics.jsonl, line 2"):
         storage.read_log(log)
+
+
+@pytest.mark.parametrize(
+    "argv, ending",
+    [
+        ("", " --reward static"),
+        ("--task blind-spot --seed 3", " --reward static --no-guarded --task blind-spot --seed 3"),
+        ("--reward static --seed 3", "cooper.py --seed 3"),
+    ],
+)
+def test_a_built_in_task_ends_with_the_command_for_the_other_arm(argv, ending, monkeypatch, capsys):
+    monkeypatch.setattr(cooper, "train", lambda c: None)
+    monkeypatch.setattr(cli, "started_as", lambda: ["cooper.py"])
+    cooper.main(argv.split())
+    assert capsys.readouterr().out.endswith(ending + "\n")
