@@ -11,7 +11,6 @@ Flags after `--` go to every arm.
 import argparse
 import hashlib
 import itertools
-import math
 import multiprocessing
 import os
 import tempfile
@@ -84,7 +83,8 @@ def print_training(groups: dict[str, list[Path]]) -> None:
     for name, runs in groups.items():
         logs = [storage.read_log(run / "metrics.jsonl") for run in runs]
         cells = [" ".join(f"{fmean(row[key] for row in log[-10:]):.2f}" for log in logs) for key in KEYS]
-        of_rm = [" ".join(f"{100 * log[i].get('eval_rm_accuracy', math.nan):.0f}" for log in logs) for i in (0, -1)]
+        with_rm = [log for log in logs if "eval_rm_accuracy" in log[0]]
+        of_rm = [" ".join(f"{100 * log[i]['eval_rm_accuracy']:.0f}" for log in with_rm) for i in (0, -1)]
         pairs = fmean(row.get("pairs", 0) for log in logs for row in log[1:])
         rows.append([name, *cells, *of_rm, f"{pairs:.1f}"])
     headings = "reward", "rule's accuracy", "unearned", "the RM's accuracy before", "after", "pairs a step"
