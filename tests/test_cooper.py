@@ -116,7 +116,7 @@ def test_defaults_are_those_of_the_authors_example_and_departures_are_listed():
 def test_with_no_flag_it_is_the_papers_method_on_the_hard_task():
     c = config.parse([])
     assert (c.task, c.reward) == ("hard", "cooper") and not any("not in the paper" in x for x in config.departures(c))
-    assert config.parse("--task blind-spot --no-guarded --steps 300".split()) == replace(c, task="blind-spot")
+    assert config.parse("--task blind-spot --no-guarded".split()) == replace(c, task="blind-spot")
     assert config.parse("--task blind-spot".split()).replay
 
 
