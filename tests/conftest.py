@@ -23,7 +23,9 @@ import verify_rm
 from cooper_rl import config, fast, models, plots, prepare, runtime, storage
 
 os.environ.pop("TRITON_INTERPRET", None)
+# Sums round differently on more threads, and tests compare runs bit for bit: one thread here, and in every child.
 torch.set_num_threads(1)
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 ROOT = Path(__file__).resolve().parent.parent
 WORDS = ["<eos>", "<bos>", "<unk>", "<end>", *"0123", *"What is + ? ok".split()]
 SHAPE = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
@@ -196,7 +198,7 @@ def command(*arguments, processes=1):
 
 
 def run(*arguments, processes=1, cwd=ROOT, env=None):
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    env = os.environ | (env or {})
     done = subprocess.run(
         command(*arguments, processes=processes), cwd=cwd, env=env, capture_output=True, text=True, timeout=600
     )
