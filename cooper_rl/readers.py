@@ -36,6 +36,9 @@ COLUMNS = {
     "completion": ["completion", "response output"],
     "label": ["label gold_correct", "correct is_correct"],
 }
+# What spreadsheets save in. With rarer encodings to choose from, chardet takes the sign of "3 × 4" for Cyrillic.
+ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 mac-roman cp874 cp932 cp949 gb18030 big5".split()
+ENCODINGS += [f"cp{page}" for page in range(1250, 1259)]
 MAX_FILE = 4 * 10**9  # bytes
 MAX_CELL = 10**6  # characters in a cell that we use
 MAX_ROW = 64 * MAX_CELL  # bytes in a row of a Parquet file, once unpacked
@@ -101,10 +104,11 @@ def file_records(source: str, path: Path, wanted: Wanted) -> Rows:
 
 
 def text_of(source: str, raw: bytes) -> str:
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, no_match_encoding=None)["encoding"]
-    if encoding is None:
+    found = chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=len(raw) + 1, no_match_encoding=None)
+    if found["encoding"] is None:
         raise ValueError(f"{source} is not text. Unpack an archive, and of a workbook, save it as CSV")
-    return raw.decode(encoding)
+    with located(source, "damaged or cut short"):
+        return raw.decode(found["encoding"])
 
 
 def hub_records(source: str, preferred: str, wanted: Wanted) -> Rows:

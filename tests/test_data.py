@@ -336,12 +336,20 @@ def test_where_two_readings_fit_the_load_stops_and_names_them(tmp_path, record, 
     [
         ("cp1250", "Paweł ma pięć jabłek i zjadł dwa. Ile jabłek mu zostało? Odpowiedź podaj liczbą."),
         ("cp1251", "У Маши было пять яблок, и она съела два. Сколько яблок осталось?"),
+        ("cp1252", "What is 3 × 4?"),
+        ("cp1252", "What is 12 ÷ 4?"),
+        ("cp1252", "What is ½ of 8?"),
         ("gbk", "小明有五个苹果，吃了两个，还剩下几个苹果？"),
         ("mac_roman", "Zoé a acheté cinq gâteaux à la pâtisserie. Elle en a déjà mangé deux. Combien en reste-t-il ?"),
     ],
 )
 def test_other_encodings(tmp_path, encoding, question):
     assert load(tmp_path, "a.csv", f'question,answer\n"{question}",3\n'.encode(encoding)) == [Problem(question, "3")]
+
+
+def test_a_file_that_ends_within_a_character_is_named(tmp_path):
+    with pytest.raises(ValueError, match="a.csv, damaged or cut short"):
+        load(tmp_path, "a.csv", "question,answer\nWhat is 3 × 4?,12\n".encode("utf-16")[:-1])
 
 
 def test_a_tsv_cell_may_open_with_a_quotation_mark_and_nan_is_an_empty_cell(tmp_path):
