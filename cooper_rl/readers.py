@@ -36,9 +36,9 @@ COLUMNS = {
     "completion": ["completion", "response output"],
     "label": ["label gold_correct", "correct is_correct"],
 }
-# What spreadsheets save in. With rarer encodings to choose from, chardet takes the sign of "3 × 4" for Cyrillic.
+# With KOI8 or DOS code pages to choose from too, chardet often takes the sign of "3 × 4" for a letter.
 ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 mac-roman cp874 cp932 cp949 gb18030 big5".split()
-ENCODINGS += [f"cp{page}" for page in range(1250, 1259)]
+ENCODINGS += ["euc-jp", "iso8859-2", "iso8859-7", "mac-cyrillic", *(f"cp{page}" for page in range(1250, 1259))]
 MAX_FILE = 4 * 10**9  # bytes
 MAX_CELL = 10**6  # characters in a cell that we use
 MAX_ROW = 64 * MAX_CELL  # bytes in a row of a Parquet file, once unpacked

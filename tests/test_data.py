@@ -336,6 +336,8 @@ def test_where_two_readings_fit_the_load_stops_and_names_them(tmp_path, record, 
     [
         ("cp1250", "Paweł ma pięć jabłek i zjadł dwa. Ile jabłek mu zostało? Odpowiedź podaj liczbą."),
         ("cp1251", "У Маши было пять яблок, и она съела два. Сколько яблок осталось?"),
+        ("iso8859-2", "Pociąg przejechał sto kilometrów w ciągu dwóch godzin. Oblicz średnią prędkość."),
+        ("euc-jp", "太郎はりんごを五個持っています。二個食べました。残りは何個ですか。"),
         ("cp1252", "What is 3 × 4?"),
         ("cp1252", "What is 12 ÷ 4?"),
         ("cp1252", "What is ½ of 8?"),
