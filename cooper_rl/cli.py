@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 
 from cooper_rl import runtime
@@ -199,9 +198,7 @@ def program() -> Iterator[None]:
         message = (str(error) or repr(error)) if is_fixable else _out_of_memory(error.__cause__ or error)
         message = "\n".join([message, *getattr(error, "__notes__", [])])
         sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+    runtime.stop_processes()
 
 
 def _out_of_memory(error: BaseException) -> str:

@@ -5,6 +5,8 @@ fused loss never calls the model's own forward. Each rank divides its loss by th
 ranks, and `Learner.step` sums the gradients, so a rank with no work simply adds zeros.
 """
 
+import gc
+import importlib
 import itertools
 import math
 import os
@@ -43,11 +45,21 @@ def start_processes() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
     if launched_with_others() and not dist.is_initialized():
+        # Imported later, this would hold the group in default arguments, and `stop_processes` could not free it.
+        importlib.import_module("torch.distributed.optim")
         store, my_rank, size = next(dist.rendezvous("env://", timeout=GROUP_TIMEOUT))
         # torchrun keeps its store over restarts; without a prefix we would dial dead ranks.
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=my_rank, world_size=size, timeout=GROUP_TIMEOUT)
+
+
+def stop_processes() -> None:
+    """Free the group, which ends gloo's threads. One that is still at work when Python exits aborts the process."""
+    if dist.is_initialized():
+        dist.barrier()
+        gc.collect()  # a finished run's optimizers hold the group
+        dist.destroy_process_group()
 
 
 def rank() -> int:

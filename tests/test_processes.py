@@ -99,6 +99,20 @@ def test_ranks_share_the_data_order_and_sample_differently(flags, tmp_path):
         assert len(set(a["batch"] + b["batch"])) == 9 and a["same"] != b["same"]
 
 
+def test_a_finished_run_frees_its_process_group(flags, tmp_path):
+    """While the group lives so do gloo's threads, which now and then abort a process as it exits."""
+    script = tmp_path / "spy.py"
+    script.write_text(
+        "import sys, weakref, cooper, torch\n"
+        "from cooper_rl import runtime\n"
+        "runtime.start_processes()\n"
+        "group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "cooper.main(sys.argv[1:])\n"
+        "assert group() is None\n"
+    )
+    run(script, *flags, "--out", tmp_path / "run", processes=2, env={"PYTHONPATH": str(ROOT)})
+
+
 def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     rows = [{"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(12)]
     train = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --batch-size 5".split()

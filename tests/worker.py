@@ -43,4 +43,4 @@ def work():
 if __name__ == "__main__":
     runtime.start_processes()
     torch.save(work(), Path(sys.argv[1], f"rank{runtime.rank()}.pt"))
-    runtime.total(0)
+    runtime.stop_processes()
