@@ -18,8 +18,9 @@ import cooper
 import eval as evaluation
 from cooper_rl import config, data, rm_commands, storage
 
-RELEASES = [".", "8cdb0ec", "73e56ac", "10eb346"]
+RELEASES = [".", "8cdb0ec", "73e56ac", "10eb346", "df7b4a6"]
 BUILT_IN = ["built-in/6520a8f-sums", "built-in/8cdb0ec-roman", "built-in/73e56ac-blind-spot", "built-in/10eb346-hard"]
+BUILT_IN += ["built-in/df7b4a6-hard"]
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_a_run_exports_its_weights_and_goes_on_with_its_own_settings(stored, rel
         assert all(metrics[3][key] == pytest.approx(expected[key], rel=1e-2) for key in ("reward", "kl", "grad_norm"))
 
 
-@pytest.mark.parametrize("release", RELEASES + BUILT_IN[-1:])
+@pytest.mark.parametrize("release", RELEASES + BUILT_IN[-2:])
 def test_eval_py_finds_a_runs_held_out_problems(stored, release, tmp_path, monkeypatch):
     run = stored(release)
     monkeypatch.chdir(tmp_path)
