@@ -20,11 +20,15 @@ import torch
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import assistant, cli, config, guards, measure, prepare, rules, runtime
-from cooper_rl.data import Problem
-from cooper_rl.metrics import Refusal, Step, Stopwatch
-from cooper_rl.prepare import Run
+from cooper_rl import cli, config, rules, runtime
+from cooper_rl import extensions as guards
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.data.problems import Problem
+from cooper_rl.report.metrics import Refusal, Step, Stopwatch
 from cooper_rl.rules import Rollout
+from cooper_rl.run import prepare
+from cooper_rl.run import validation as measure
+from cooper_rl.run.prepare import Run
 from verify_rm import Example, Pair
 
 TRIES = 3  # for each negative

@@ -20,9 +20,15 @@ from typing import Any
 
 import grpo
 import verifier
-from cooper_rl import assistant, cli, config, data, inputs, measure, models, plots, rules, runtime, storage, toy
+from cooper_rl import cli, config, rules, runtime, storage, toy
+from cooper_rl.assistant import rewrites as assistant
 from cooper_rl.cli import option
-from cooper_rl.data import Problem
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem
+from cooper_rl.models import loading as models
+from cooper_rl.report import plots
+from cooper_rl.run import inputs
+from cooper_rl.run import validation as measure
 from verify_rm import Example
 
 _HASHES = {"eval_data_sha256": "held-out set", "problems_sha256": "training problems"}  # in config.json

@@ -256,6 +256,6 @@ def contrastive_update(
 
 
 if __name__ == "__main__":
-    from cooper_rl import rm_commands
+    from cooper_rl.reward_model import commands as rm_commands
 
     rm_commands.main(sys.argv[1:])

@@ -30,7 +30,9 @@ import torch
 
 import cooper
 import grpo
-from cooper_rl import config, fast, models, runtime, storage, toy
+from cooper_rl import config, runtime, storage, toy
+from cooper_rl.models import cuda_graph as fast
+from cooper_rl.models import loading as models
 
 SECONDS, SECONDS_EACH = 460, 150
 ENGINES = "generate", "loop", "graph"

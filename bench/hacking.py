@@ -27,7 +27,9 @@ import word_problems
 import cooper
 import eval as evaluation
 import verify_rm
-from cooper_rl import cli, config, plots, prepare, runtime, storage
+from cooper_rl import cli, config, runtime, storage
+from cooper_rl.report import plots
+from cooper_rl.run import prepare
 
 ARMS = {  # title and flags
     "rule": ("rule", "--reward rule --no-guarded"),

@@ -34,7 +34,11 @@ import cooper
 import eval as evaluation
 import grpo
 import verify_rm
-from cooper_rl import assistant, cli, measure, models, rm_recipe, runtime, storage
+from cooper_rl import cli, runtime, storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.models import loading as models
+from cooper_rl.reward_model import recipe as rm_recipe
+from cooper_rl.run import validation as measure
 from verify_rm import Example
 
 

@@ -13,7 +13,7 @@ import math_verify
 
 import eval as evaluation
 import verifier
-from cooper_rl import data
+from cooper_rl.data import problems as data
 
 FILLERS = [
     "word ",

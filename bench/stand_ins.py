@@ -17,7 +17,9 @@ import torch
 import transformers
 
 import grpo
-from cooper_rl import config, models, prepare, runtime, storage
+from cooper_rl import config, runtime, storage
+from cooper_rl.models import loading as models
+from cooper_rl.run import prepare
 from verify_rm import Example
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()

@@ -20,7 +20,9 @@ import torch
 
 import cooper
 import verifier
-from cooper_rl import config, data, prepare
+from cooper_rl import config
+from cooper_rl.data import problems as data
+from cooper_rl.run import prepare
 
 Times = dict[str, float]  # seconds in all and by phase, and the count of completion tokens
 

@@ -10,7 +10,10 @@ import common
 import torch
 
 import verify_rm
-from cooper_rl import data, models, rm_recipe, runtime, storage
+from cooper_rl import runtime, storage
+from cooper_rl.data import problems as data
+from cooper_rl.models import loading as models
+from cooper_rl.reward_model import recipe as rm_recipe
 
 RM_BASE, ASSISTANT = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: {question}\nA:"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cooper_rl import cli, migrate, storage
-from cooper_rl.assistant import REWRITE
+from cooper_rl.assistant.rewrites import REWRITE
 from cooper_rl.cli import option
 from grpo import Objective, Sampling
 

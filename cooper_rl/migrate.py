@@ -20,8 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from cooper_rl import cells, data, layouts, readers, runtime, storage, toy
-from cooper_rl.data import Problem
+from cooper_rl import runtime, storage, toy
+from cooper_rl.data import cells
+from cooper_rl.data import columns as layouts
+from cooper_rl.data import files as readers
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem
 
 RUN_FORMAT = 4
 Values = dict[str, Any]

@@ -29,9 +29,11 @@ from filelock import FileLock
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import data, models, runtime, storage
-from cooper_rl.data import Problem
-from cooper_rl.fast import FastModel
+from cooper_rl import runtime, storage
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem
+from cooper_rl.models import loading as models
+from cooper_rl.models.cuda_graph import FastModel
 from verify_rm import Example
 
 VERSIONS = {"hard": "3", "blind-spot": "1"}  # of each task's folder in the cache. Change one whenever its models change

@@ -15,7 +15,12 @@ import trl
 
 import verifier
 import verify_rm
-from cooper_rl import assistant, cooper, data, storage  # type: ignore[attr-defined]
+from cooper_rl import (
+    cooper,  # type: ignore[attr-defined]
+    storage,  # type: ignore[attr-defined]
+)
+from cooper_rl.assistant import rewrites as assistant  # type: ignore[attr-defined]
+from cooper_rl.data import problems as data  # type: ignore[attr-defined]
 
 STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
 policy, reward_model, problems, out, *helper_name = sys.argv[1:]

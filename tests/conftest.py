@@ -20,7 +20,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import cooper
 import verify_rm
-from cooper_rl import config, fast, models, plots, prepare, runtime, storage
+from cooper_rl import config, runtime, storage
+from cooper_rl.models import cuda_graph as fast
+from cooper_rl.models import loading as models
+from cooper_rl.report import plots
+from cooper_rl.run import prepare
 
 os.environ.pop("TRITON_INTERPRET", None)
 # Sums round differently on more threads, and tests compare runs bit for bit: one thread here, and in every child.

@@ -14,7 +14,9 @@ from conftest import ROOT, command, with_no_rm, write_jsonl
 import cooper
 import eval as evaluation
 import verifier
-from cooper_rl import assistant, rm_commands, runtime, storage
+from cooper_rl import runtime, storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.reward_model import commands as rm_commands
 from verify_rm import Example
 
 POSITIVE = Example("What is 3 + 4?", "7", "3 + 4 = 7. The answer is 7.")

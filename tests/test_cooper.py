@@ -20,8 +20,13 @@ import cooper
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import cli, config, folder, guards, inputs, metrics, prepare, runlog, storage
+from cooper_rl import cli, config, storage
+from cooper_rl import extensions as guards
+from cooper_rl.report import metrics
 from cooper_rl.rules import Rollout
+from cooper_rl.run import inputs, prepare
+from cooper_rl.run import log as runlog
+from cooper_rl.run import resume as folder
 from verify_rm import Example
 
 
@@ -365,7 +370,7 @@ def test_the_best_policy_and_the_curves_are_kept_at_each_evaluation(train, tmp_p
     train("--steps 1", "short")
     scores, plotted = iter([0.1, 0.9, 0.2, 0.3]), []
     monkeypatch.setattr(metrics, "of_held_out", lambda *_: {"eval_accuracy": next(scores)})
-    monkeypatch.setattr("cooper_rl.plots.draw", lambda runs, path: plotted.append(path.name))
+    monkeypatch.setattr("cooper_rl.report.plots.draw", lambda runs, path: plotted.append(path.name))
     train("--eval-every 1")
     best = tmp_path / "run/best_policy"
     assert not changed(tmp_path / "short/policy", best) and changed(tmp_path / "run/policy", best)
@@ -373,7 +378,7 @@ def test_the_best_policy_and_the_curves_are_kept_at_each_evaluation(train, tmp_p
 
 
 def test_stage_two_says_why_it_has_no_pairs(train, monkeypatch, capsys):
-    monkeypatch.setattr("cooper_rl.assistant.corrupt", lambda text, rng: text)
+    monkeypatch.setattr("cooper_rl.assistant.rewrites.corrupt", lambda text, rng: text)
     train("--group-size 64")
     printed = capsys.readouterr().out
     assert "no pairs for 3 steps: changing a number gives no negative" in printed and "was not Cooper" in printed

@@ -7,8 +7,10 @@ import pytest
 from conftest import ROOT, write_jsonl
 
 import verifier
-from cooper_rl import data, readers, rules
-from cooper_rl.data import Problem
+from cooper_rl import rules
+from cooper_rl.data import files as readers
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem
 
 ROWS = [("Café’s price, in €?", "007"), ('Say "half";\nthen stop', "1/2"), ("Which?", "None"), ("Sum", "12")]
 CLEAN = [Problem(*row) for row in ROWS]

@@ -9,7 +9,9 @@ from conftest import Says, contents, write_jsonl
 
 import eval as evaluation
 import verify_rm
-from cooper_rl import assistant, rm_commands, storage
+from cooper_rl import storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.reward_model import commands as rm_commands
 
 ROWS = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}"} for i in range(1, 9)]
 

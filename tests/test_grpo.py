@@ -7,7 +7,7 @@ from conftest import KeepGradients, make_lm, make_model, make_tokenizer, tensor
 
 import grpo
 from cooper_rl import runtime, storage
-from cooper_rl.fast import FastModel
+from cooper_rl.models.cuda_graph import FastModel
 from grpo import Objective, Sampling
 
 QUESTIONS = ["What is 1 + 2 + 3 + 0 ?", "1", "", "What is 2 ?"]

@@ -17,7 +17,12 @@ import cooper
 import eval as evaluation
 import verifier
 import verify_rm
-from cooper_rl import config, data, metrics, models, prepare, rm_commands, storage
+from cooper_rl import config, storage
+from cooper_rl.data import problems as data
+from cooper_rl.models import loading as models
+from cooper_rl.report import metrics
+from cooper_rl.reward_model import commands as rm_commands
+from cooper_rl.run import prepare
 
 RULE = "def f(reference, completion):\n    return completion == reference\n"
 LABELLED = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(1, 30)]

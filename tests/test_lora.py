@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 
 import cooper
 import verify_rm
-from cooper_rl import config, models, rm_commands, runtime, storage
+from cooper_rl import config, runtime, storage
+from cooper_rl.models import loading as models
+from cooper_rl.reward_model import commands as rm_commands
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)

@@ -13,8 +13,9 @@ import cooper
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import config, prepare, storage
-from cooper_rl.data import Problem
+from cooper_rl import config, storage
+from cooper_rl.data.problems import Problem
+from cooper_rl.run import prepare
 from verify_rm import Example
 
 PROBLEMS = [Problem("What is 1 ?", "1"), Problem("What is 1 + 1 ?", "2"), Problem("3 ?", "3")]

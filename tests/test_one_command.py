@@ -10,7 +10,9 @@ import cooper
 import eval as evaluation
 import verifier
 import verify_rm
-from cooper_rl import assistant, rm_recipe, storage
+from cooper_rl import storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.reward_model import recipe as rm_recipe
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from worker import work
 
 import cooper
-from cooper_rl import rm_commands, storage
+from cooper_rl import storage
+from cooper_rl.reward_model import commands as rm_commands
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these with CUDA_VISIBLE_DEVICES=""')
 

@@ -21,7 +21,8 @@ from conftest import ROOT, make_model, make_tokenizer, run, write_jsonl
 from safetensors.torch import load_file
 
 import eval as evaluation
-from cooper_rl import cli, config, rm_commands, storage
+from cooper_rl import cli, config, storage
+from cooper_rl.reward_model import commands as rm_commands
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
 # A file imports only from those before it.

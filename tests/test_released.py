@@ -16,7 +16,9 @@ from safetensors.torch import load_file
 
 import cooper
 import eval as evaluation
-from cooper_rl import config, data, rm_commands, storage
+from cooper_rl import config, storage
+from cooper_rl.data import problems as data
+from cooper_rl.reward_model import commands as rm_commands
 
 RELEASES = [".", "8cdb0ec", "73e56ac", "10eb346", "df7b4a6"]
 BUILT_IN = ["built-in/6520a8f-sums", "built-in/8cdb0ec-roman", "built-in/73e56ac-blind-spot", "built-in/10eb346-hard"]

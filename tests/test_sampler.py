@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import fast
+from cooper_rl.models import cuda_graph as fast
 from grpo import Objective, Prompting, Sampling
 
 QUESTIONS = ["What is 1 + 2 + 3 + 0 ?", "1", "", "What is 2 ?"]

@@ -10,8 +10,14 @@ from conftest import ROOT, Says, with_no_rm, write_jsonl
 import cooper
 import eval as evaluation
 import verifier
-from cooper_rl import assistant, config, data, guards, metrics, rm_recipe, rules, runlog, storage, toy
+from cooper_rl import config, rules, storage, toy
+from cooper_rl import extensions as guards
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.data import problems as data
+from cooper_rl.report import metrics
+from cooper_rl.reward_model import recipe as rm_recipe
 from cooper_rl.rules import Rollout
+from cooper_rl.run import log as runlog
 from verify_rm import Example
 
 RULE = rules.load(f"{ROOT}/examples/own_rule.py:short_answer")

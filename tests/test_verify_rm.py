@@ -14,7 +14,9 @@ from filelock import FileLock
 import eval as evaluation
 import grpo
 import verify_rm
-from cooper_rl import assistant, rm_commands, storage
+from cooper_rl import storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.reward_model import commands as rm_commands
 from verify_rm import Example
 
 EXAMPLES = [Example("What is 1 ?", "1", text) for text in ["1", "", "2 + 3 ok 1 ?", "0 0"]]

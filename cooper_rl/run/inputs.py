@@ -7,9 +7,10 @@ from pathlib import Path
 
 import grpo
 import verifier
-from cooper_rl import config, data, migrate, runtime, storage, toy
+from cooper_rl import config, migrate, runtime, storage, toy
 from cooper_rl.config import Config
-from cooper_rl.data import Problem, Row
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem, Row
 from verify_rm import Example
 
 Inputs = dict[str, list]  # by setting: data, eval_data, rm_data and rm_eval_data

@@ -18,7 +18,8 @@ from urllib.parse import urlsplit
 
 import grpo
 import verifier
-from cooper_rl import models, rules, runtime
+from cooper_rl import rules, runtime
+from cooper_rl.models import loading as models
 from verify_rm import Example, without_reasoning
 
 REWRITE_TEMPERATURE = 0.7

@@ -12,8 +12,12 @@ from typing import Any
 import torch
 
 import grpo
-from cooper_rl import assistant, cli, data, models, rm_recipe, rules, runtime, storage
+from cooper_rl import cli, rules, runtime, storage
+from cooper_rl.assistant import rewrites as assistant
 from cooper_rl.cli import option
+from cooper_rl.data import problems as data
+from cooper_rl.models import loading as models
+from cooper_rl.reward_model import recipe as rm_recipe
 from verify_rm import Example
 
 

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Sequence
 
-from cooper_rl import assistant, runtime
+from cooper_rl import runtime
+from cooper_rl.assistant import rewrites as assistant
 from cooper_rl.rules import Rollout
 from verify_rm import Example, Pair
 

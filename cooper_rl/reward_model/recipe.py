@@ -13,8 +13,9 @@ from typing import Any
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import assistant, rules, runtime, storage
-from cooper_rl.data import Problem
+from cooper_rl import rules, runtime, storage
+from cooper_rl.assistant import rewrites as assistant
+from cooper_rl.data.problems import Problem
 from verify_rm import Example, RewardModel
 
 SAVE_EVERY = 100  # steps of `fit` between checkpoints

@@ -4,8 +4,8 @@ import re
 import string
 from typing import Any
 
-from cooper_rl.cells import Record, as_text, checked, is_blank, unpacked
-from cooper_rl.readers import matching, plain
+from cooper_rl.data.cells import Record, as_text, checked, is_blank, unpacked
+from cooper_rl.data.files import matching, plain
 
 WAYS = {  # in which a reference can name an option
     "letter": "its letter or label",

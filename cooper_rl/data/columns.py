@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import verifier
-from cooper_rl import choices
-from cooper_rl.cells import (
+from cooper_rl.data import multiple_choice as choices
+from cooper_rl.data.cells import (
     Record,
     as_passage,
     as_text,
@@ -18,7 +18,7 @@ from cooper_rl.cells import (
     turns,
     with_chat_unpacked,
 )
-from cooper_rl.readers import COLUMNS, Cells, NoColumn, Wanted, matching, plain
+from cooper_rl.data.files import COLUMNS, Cells, NoColumn, Wanted, matching, plain
 
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
 LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 import verifier
-from cooper_rl.readers import MAX_CELL
+from cooper_rl.data.files import MAX_CELL
 
 Record = dict[str, Any]
 ANSWER_KEYS = "ground_truth", "target", "solution", "value"

@@ -21,9 +21,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import verifier
-from cooper_rl import layouts, rules
-from cooper_rl.cells import Record, as_text
-from cooper_rl.readers import BENCHMARKS, NoColumn, Rows, located, records
+from cooper_rl import rules
+from cooper_rl.data import columns as layouts
+from cooper_rl.data.cells import Record, as_text
+from cooper_rl.data.files import BENCHMARKS, NoColumn, Rows, located, records
 from verify_rm import Example
 
 _SAMPLE = 1000  # rows that are enough to learn how a file is written

@@ -11,24 +11,17 @@ import torch
 
 import grpo
 import verifier
-from cooper_rl import (
-    assistant,
-    config,
-    data,
-    folder,
-    inputs,
-    migrate,
-    models,
-    rm_recipe,
-    rules,
-    runlog,
-    runtime,
-    storage,
-    toy,
-)
+from cooper_rl import config, migrate, rules, runtime, storage, toy
+from cooper_rl.assistant import rewrites as assistant
 from cooper_rl.config import Config
-from cooper_rl.data import Problem
-from cooper_rl.fast import FastModel
+from cooper_rl.data import problems as data
+from cooper_rl.data.problems import Problem
+from cooper_rl.models import loading as models
+from cooper_rl.models.cuda_graph import FastModel
+from cooper_rl.reward_model import recipe as rm_recipe
+from cooper_rl.run import inputs
+from cooper_rl.run import log as runlog
+from cooper_rl.run import resume as folder
 from verify_rm import Example, RewardModel
 
 VALIDATION = 0.05  # share of the labelled questions that fitting leaves out, to measure the RM on

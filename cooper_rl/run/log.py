@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from cooper_rl import cli, metrics, rules, runtime, storage
+from cooper_rl import cli, rules, runtime, storage
 from cooper_rl.config import Config
-from cooper_rl.data import Problem
-from cooper_rl.metrics import Row, Step
+from cooper_rl.data.problems import Problem
+from cooper_rl.report import metrics
+from cooper_rl.report.metrics import Row, Step
 from verify_rm import Example
 
 KEPT = 3  # pairs of a step from each source, and refused rewrites for each cause

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import grpo
-from cooper_rl import cli, config, metrics, plots, rm_recipe, runlog, runtime, storage
-from cooper_rl.data import Problem
-from cooper_rl.prepare import Run
+from cooper_rl import cli, config, runtime, storage
+from cooper_rl.data.problems import Problem
+from cooper_rl.report import metrics, plots
+from cooper_rl.reward_model import recipe as rm_recipe
+from cooper_rl.run import log as runlog
+from cooper_rl.run.prepare import Run
 from verify_rm import Example
 
 SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95

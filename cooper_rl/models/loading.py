@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
 
 from cooper_rl import runtime, storage
-from cooper_rl.fast import FastModel
+from cooper_rl.models.cuda_graph import FastModel
 from verify_rm import RewardModel
 
 

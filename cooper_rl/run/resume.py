@@ -8,7 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import verifier
-from cooper_rl import assistant, cli, config, migrate, rules, storage
+from cooper_rl import cli, config, migrate, rules, storage
+from cooper_rl.assistant import rewrites as assistant
 from cooper_rl.config import MAY_CHANGE, Config, Values
 from verify_rm import Example
 
