@@ -6,14 +6,20 @@ For each completion token, with logp = log softmax(hidden @ weight.T / temperatu
     kl    = exp(ref_logp - logp) - (ref_logp - logp) - 1                        (the k3 estimate)
     loss  = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) + beta * kl
 
-The loss sees a token's logits only through logp, so their gradient is one scalar times
-(one-hot - softmax). We compute a chunk of logits, overwrite it with its own gradient, and
-multiply that into the gradients of hidden and weight at once. That takes three matmuls where
-recomputing the logits takes four, and the tokens x vocabulary matrix never exists.
+The loss depends on a token's logits only through logp, so the logits' gradient is one scalar times
+(one-hot - softmax). For each chunk of tokens, the fused loss therefore
+
+    1. computes the logits with one matmul,
+    2. overwrites the logits with their own gradient (the Triton kernel),
+    3. multiplies that gradient into the gradients of `hidden` and `weight`, with two more matmuls.
+
+Recomputing the logits in the backward pass would take four matmuls. The whole [N, V] matrix of logits never exists.
+Shapes: N completion tokens, hidden size H, vocabulary size V.
 
 Departure from the formula: both log-ratios are capped at MAX_LOG_RATIO before exp.
-This file needs only torch. To change the loss, edit `token_loss`. The Triton kernel has the formula once more, and
-is used only if it matches `token_loss` on a trial. Otherwise, and with no GPU, its PyTorch twin runs.
+
+This file needs only torch. To change the loss, edit `token_loss`. The Triton kernel repeats the formula, and runs
+only if a self-check finds that it matches `token_loss`. Otherwise, and with no GPU, a PyTorch fallback runs.
 """
 
 from __future__ import annotations
@@ -36,7 +42,10 @@ except ImportError:
 
 MAX_LOG_RATIO = 10.0  # exp(10) still fits in fp16
 BLOCK, WARPS = 8192, 16  # compiles without register spills for sm_80, sm_90 and sm_100
-GPU_CHUNK, CPU_CHUNK = 2048, 512  # rows of logits alive at a time: for the kernel, and for the twin, which copies them
+GPU_CHUNK = 2048  # rows of logits in memory at a time, with the Triton kernel
+CPU_CHUNK = 512  # the same with the PyTorch fallback, which makes copies of the rows
+
+# ---- The formula
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class Tokens(NamedTuple):
     old_logprobs: Tensor | None = None  # None: on-policy, so the ratio is 1
     ref_logprobs: Tensor | None = None  # None: no KL term
     mask: Tensor | None = None  # None: every token counts
-    completions: Tensor | None = None  # ascending: whose token it is. If given, `token_loss` sees completions whole
+    completions: Tensor | None = None  # each token's completion, in ascending order. If given, no chunk splits one
 
     def part(self, rows: slice) -> Tokens:
         return Tokens._make([t if t is None else t[rows] for t in self])
@@ -75,12 +84,119 @@ def token_loss(logp: Tensor, tokens: Tokens, objective: Objective) -> tuple[Tens
     old = logp.detach() if tokens.old_logprobs is None else tokens.old_logprobs
     ref = logp.detach() if tokens.ref_logprobs is None else tokens.ref_logprobs
     ratio = (logp - old).clamp(max=MAX_LOG_RATIO).exp()
-    free = ratio * tokens.advantages
-    bounded = ratio.clamp(1 - objective.clip, 1 + objective.clip) * tokens.advantages
-    clipped = bounded < free
-    drift = (ref - logp).clamp(max=MAX_LOG_RATIO)
-    kl = drift.exp() - drift - 1
-    return objective.beta * kl - torch.where(clipped, bounded, free), kl, clipped
+    unclipped = ratio * tokens.advantages
+    clipped = ratio.clamp(1 - objective.clip, 1 + objective.clip) * tokens.advantages
+    is_clipped = clipped < unclipped
+    ref_log_ratio = (ref - logp).clamp(max=MAX_LOG_RATIO)
+    kl = ref_log_ratio.exp() - ref_log_ratio - 1
+    return objective.beta * kl - torch.where(is_clipped, clipped, unclipped), kl, is_clipped
+
+
+# ---- The kernel, and its PyTorch fallback
+
+
+def _row_kernel_source(
+    logits: tl.tensor,  # pointers, from here to `mask`; the last three may be None
+    stats: tl.tensor,
+    targets: tl.tensor,
+    advantages: tl.tensor,
+    old_logprobs: tl.tensor,
+    ref_logprobs: tl.tensor,
+    mask: tl.tensor,
+    inv_temperature: float,
+    clip: float,
+    beta: float,
+    max_log_ratio: float,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WANTS_GRAD: tl.constexpr,
+) -> None:
+    """One program per token: read its row of logits [V], store its statistics, and write the row's gradient."""
+    row = tl.program_id(0).to(tl.int64)  # row * VOCAB can pass 2**31
+    logits += row * VOCAB
+    target = tl.load(targets + row)
+
+    # Pass 1: an online softmax. With z = logit / T, keep max z, sum exp(z - max), sum z exp(z - max).
+    max_z, sum_exp, sum_z_exp = -1e30, 0.0, 0.0  # -1e30 stands for -inf, which would give NaN below
+    for start in range(0, VOCAB, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
+        z = tl.where(cols < VOCAB, z, -1e30)
+        new_max = tl.maximum(max_z, tl.max(z))
+        e, rescale = tl.exp(z - new_max), tl.exp(max_z - new_max)
+        sum_exp = sum_exp * rescale + tl.sum(e)
+        sum_z_exp = sum_z_exp * rescale + tl.sum(e * z)
+        max_z = new_max
+    logsumexp = max_z + tl.log(sum_exp)
+    logp = tl.load(logits + target).to(tl.float32) * inv_temperature - logsumexp
+
+    # `token_loss` and its derivative. A clipped or capped term has a derivative of 0.
+    advantage = tl.load(advantages + row)
+    log_ratio = 0.0 if old_logprobs is None else logp - tl.load(old_logprobs + row)
+    ref_log_ratio = 0.0 if ref_logprobs is None else tl.load(ref_logprobs + row) - logp
+    ratio = tl.exp(tl.where(log_ratio > max_log_ratio, max_log_ratio, log_ratio))
+    unclipped = ratio * advantage
+    clipped = tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip) * advantage
+    is_clipped = clipped < unclipped
+    capped = tl.where(ref_log_ratio > max_log_ratio, max_log_ratio, ref_log_ratio)
+    kl = tl.exp(capped) - capped - 1
+    dloss_dlogp = tl.where(is_clipped | (log_ratio > max_log_ratio), 0.0, -unclipped)
+    dloss_dlogp += tl.where(ref_log_ratio > max_log_ratio, 0.0, beta * (1 - tl.exp(capped)))
+    if mask is not None:
+        dloss_dlogp *= tl.load(mask + row)
+
+    # The row's five statistics: loss, logp, entropy, KL, and whether the ratio was clipped.
+    tl.store(stats + row * 5, beta * kl - tl.where(is_clipped, clipped, unclipped))
+    tl.store(stats + row * 5 + 1, logp)
+    tl.store(stats + row * 5 + 2, logsumexp - sum_z_exp / sum_exp)
+    tl.store(stats + row * 5 + 3, kl)
+    tl.store(stats + row * 5 + 4, is_clipped.to(tl.float32))
+
+    # Pass 2: overwrite the row with dloss_dlogp / T * (one-hot - softmax).
+    if WANTS_GRAD:
+        tl.debug_barrier()  # every warp must have read the target's logit before one overwrites it
+        for start in range(0, VOCAB, BLOCK):
+            cols = start + tl.arange(0, BLOCK)
+            z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
+            probs = tl.exp(tl.minimum(z - logsumexp, 0.0))
+            grad = dloss_dlogp * inv_temperature * ((cols == target).to(tl.float32) - probs)
+            tl.store(logits + cols, grad.to(logits.dtype.element_ty), mask=cols < VOCAB)
+
+
+row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
+
+
+def _rows_triton(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
+    """Return the statistics [5, rows] of `logits` [rows, V], and overwrite the logits with their gradient."""
+    rows, vocab = logits.shape
+    stats = logits.new_empty(rows, 5, dtype=torch.float32)
+    block = min(BLOCK, triton.next_power_of_2(vocab))
+    settings = 1 / objective.temperature, objective.clip, objective.beta, MAX_LOG_RATIO
+    per_token = tokens.targets, tokens.advantages, tokens.old_logprobs, tokens.ref_logprobs, tokens.mask
+    with torch.cuda.device_of(logits):
+        row_kernel[(rows,)](logits, stats, *per_token, *settings, vocab, block, wants_grad, num_warps=WARPS)
+    return stats.T
+
+
+def _rows_torch(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
+    """`_rows_triton` in PyTorch. Autograd differentiates `token_loss`, so an edited formula needs no derivative."""
+    all_logp = logits.float().div_(objective.temperature)
+    torch.log_softmax(all_logp, -1, out=all_logp)
+    logp = all_logp.gather(1, tokens.targets[:, None])[:, 0]
+    probs = all_logp.exp()
+    entropy = -all_logp.mul_(probs).sum(-1)
+    with torch.enable_grad():
+        loss, kl, is_clipped = token_loss(logp.requires_grad_(), tokens, objective)
+        (dloss_dlogp,) = torch.autograd.grad(loss.sum(), logp)
+    if wants_grad:
+        if tokens.mask is not None:
+            dloss_dlogp = dloss_dlogp * tokens.mask
+        scale = dloss_dlogp[:, None] / objective.temperature  # [rows, 1]
+        logits.copy_(probs.mul_(-scale).scatter_add_(1, tokens.targets[:, None], scale))  # scale * (one-hot - softmax)
+    return torch.stack([loss, logp, entropy, kl, is_clipped])
+
+
+# ---- The loss of a batch
 
 
 def unfused_loss(logits: Tensor, tokens: Tokens, objective: Objective, num_tokens: int | None = None) -> Loss:
@@ -89,8 +205,8 @@ def unfused_loss(logits: Tensor, tokens: Tokens, objective: Objective, num_token
     all_logp = (logits.float() / objective.temperature).log_softmax(-1)
     logp = all_logp.gather(1, tokens.targets[:, None])[:, 0]
     entropy = torch.special.entr(all_logp.detach().exp()).sum(-1)
-    loss, kl, clipped = token_loss(logp, tokens, objective)
-    return _average(torch.stack([loss, logp, entropy, kl, clipped]), tokens, num_tokens)
+    loss, kl, is_clipped = token_loss(logp, tokens, objective)
+    return _average(torch.stack([loss, logp, entropy, kl, is_clipped]), tokens, num_tokens)
 
 
 def grpo_loss(
@@ -114,39 +230,13 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature:
     return grpo_loss(hidden, weight, tokens, Objective(temperature)).logprobs
 
 
-def backend(device: torch.device) -> str:
-    """Which row kernel runs on this device: "triton" or "torch"."""
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    available = triton and (device.type == "cuda" or interpreted)
-    return "triton" if available and _kernel_works(device, token_loss) else "torch"
 
 
-@functools.cache  # by `_formula` too, so that one that a program puts in is tried anew
-def _kernel_works(device: torch.device, _formula: Any, dtype: torch.dtype = torch.float32, vocab: int = 100) -> bool:
-    """Build the kernel, and try it beside its twin: each sign of advantage, at ratios from far below to far above 1."""
-    logits = torch.randn(10, vocab, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    targets = torch.arange(10, device=device) * (vocab - 1) // 9
-    logp = (logits.float() / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    advantages = logp.new_tensor([0.5, -7] * 5)
-    shift = logp.new_tensor([-4, -0.5, 0.1, 0.5, 4] * 2)
-    tokens = Tokens(targets, advantages, logp + shift, logp - shift, completions=targets // (vocab // 2))
-    try:
-        results = []
-        for rows in _rows_triton, _rows_torch:
-            gradient = logits.clone()
-            stats = rows(gradient, tokens, Objective(0.7, 0.2, 0.5), True)
-            results.append((stats.detach(), gradient.float()))
-    except Exception as error:  # most often, there is no C compiler
-        return _give_way(f"it cannot be built here: {str(error).strip().splitlines()[:1]}")
-    (stats, gradient), (twins_stats, twins_gradient) = results
-    if torch.allclose(stats, twins_stats, 1e-3, 1e-4) and torch.allclose(gradient, twins_gradient, 0.02, 1e-4):
-        return True
-    return _give_way("its results differ from its twin's, as they do if token_loss has been edited")
 
 
-def _give_way(why: str) -> bool:
-    print(f"note: the Triton kernel gives way to its slower PyTorch twin, since {why}", file=sys.stderr)
-    return False
+
+
+
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -169,14 +259,13 @@ class _FusedLoss(torch.autograd.Function):
         parts = chunks(len(hidden), chunk or GPU_CHUNK) if use_kernel else whole_chunks(tokens, chunk or CPU_CHUNK)
         trains_head = wants_grad and weight.requires_grad
         weight = weight.to(hidden.dtype)
-        scratch = hidden.new_empty(
-            max((len(hidden[part]) for part in parts), default=0), len(weight)
-        )  # [chunk, V], reused
-        stats = hidden.new_empty(5, len(hidden), dtype=torch.float32)
+        longest = max((len(hidden[part]) for part in parts), default=0)
+        scratch = hidden.new_empty(longest, len(weight))  # [chunk, V], reused for every chunk's logits
+        stats = hidden.new_empty(5, len(hidden), dtype=torch.float32)  # [5, N]: loss, logp, entropy, KL, clipped
         grad_hidden = hidden.new_empty(hidden.shape if wants_grad else 0)
         grad_weight = weight.new_zeros(weight.shape if trains_head else 0, dtype=torch.float32)
         for part in parts:
-            h = hidden[part]
+            h = hidden[part]  # [chunk, H]
             logits = torch.mm(h, weight.T, out=scratch[: len(h)])
             stats[:, part] = rows(logits, tokens.part(part), objective, wants_grad)
             if wants_grad:  # `logits` now holds d loss / d logits
@@ -185,12 +274,12 @@ class _FusedLoss(torch.autograd.Function):
                 grad_weight.addmm_(logits.T, h)
             elif trains_head and h.is_cuda:
                 torch.addmm(grad_weight, logits.T, h, out_dtype=torch.float32, out=grad_weight)
-            elif trains_head:  # a CPU has no such matmul, and rounds each chunk's part once
+            elif trains_head:  # a CPU has no bf16 matmul with fp32 output, so each chunk's product is rounded once
                 grad_weight += logits.T @ h
         result = _average(stats, tokens, num_tokens)
         if wants_grad:
             ctx.save_for_backward(grad_hidden, grad_weight)
-            ctx.divisor = _divisor(tokens, num_tokens)  # applied last: in fp16 it would underflow the logits
+            ctx.divisor = _divisor(tokens, num_tokens)  # applied last, since fp16 gradients would underflow
         ctx.mark_non_differentiable(*result[1:])
         return tuple(result)
 
@@ -207,113 +296,24 @@ def chunks(count: int, size: int) -> list[slice]:
 
 
 def whole_chunks(tokens: Tokens, size: int) -> list[slice]:
-    """`chunks`, with each cut moved back to the start of its completion, since an edited formula may span one."""
+    """`chunks`, with each cut moved back to the start of a completion. An edited formula may need it whole."""
     if tokens.completions is None:
         return chunks(len(tokens.targets), size)
     starts = torch.searchsorted(tokens.completions, tokens.completions[::size].contiguous()).unique().tolist()
     return [slice(*ends) for ends in itertools.pairwise([*starts, len(tokens.targets)])]
 
 
-def _rows_torch(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
-    """Return [5, rows]: loss, logp, entropy, KL, clipped. Overwrite the logits with their gradient."""
-    all_logp = logits.float().div_(objective.temperature)
-    torch.log_softmax(all_logp, -1, out=all_logp)
-    logp = all_logp.gather(1, tokens.targets[:, None])[:, 0]
-    probs = all_logp.exp()
-    entropy = -all_logp.mul_(probs).sum(-1)
-    with torch.enable_grad():
-        loss, kl, clipped = token_loss(logp.requires_grad_(), tokens, objective)
-        (slope,) = torch.autograd.grad(loss.sum(), logp)
-    if wants_grad:
-        slope = (slope if tokens.mask is None else slope * tokens.mask)[:, None] / objective.temperature
-        logits.copy_(probs.mul_(-slope).scatter_add_(1, tokens.targets[:, None], slope))
-    return torch.stack([loss, logp, entropy, kl, clipped])
 
 
-def _rows_triton(logits: Tensor, tokens: Tokens, objective: Objective, wants_grad: bool) -> Tensor:
-    """`_rows_torch` in one launch, with one program per row."""
-    rows, vocab = logits.shape
-    stats = logits.new_empty(rows, 5, dtype=torch.float32)
-    block = min(BLOCK, triton.next_power_of_2(vocab))
-    settings = 1 / objective.temperature, objective.clip, objective.beta, MAX_LOG_RATIO
-    with torch.cuda.device_of(logits):
-        row_kernel[(rows,)](logits, stats, *tokens[:5], *settings, vocab, block, wants_grad, num_warps=WARPS)
-    return stats.T
 
 
-def _row_kernel_source(
-    logits: tl.tensor,  # pointers, from here to `mask`; the last three may be None
-    stats: tl.tensor,
-    targets: tl.tensor,
-    advantages: tl.tensor,
-    old_logprobs: tl.tensor,
-    ref_logprobs: tl.tensor,
-    mask: tl.tensor,
-    inv_temperature: float,
-    clip: float,
-    beta: float,
-    max_log_ratio: float,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WANTS_GRAD: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)  # row * VOCAB can pass 2**31
-    logits += row * VOCAB
-    target = tl.load(targets + row)
-
-    # Pass 1: an online softmax. With z = logit / T, keep max z, sum exp(z - max), sum z exp(z - max).
-    top, total, moment = -1e30, 0.0, 0.0
-    for start in range(0, VOCAB, BLOCK):
-        cols = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
-        z = tl.where(cols < VOCAB, z, -1e30)
-        new_top = tl.maximum(top, tl.max(z))
-        e, rescale = tl.exp(z - new_top), tl.exp(top - new_top)
-        total = total * rescale + tl.sum(e)
-        moment = moment * rescale + tl.sum(e * z)
-        top = new_top
-    log_total = top + tl.log(total)
-    logp = tl.load(logits + target).to(tl.float32) * inv_temperature - log_total
-
-    # `token_loss`, and by hand its slope d loss / d logp. A clipped or capped term has no slope.
-    advantage = tl.load(advantages + row)
-    log_ratio = 0.0 if old_logprobs is None else logp - tl.load(old_logprobs + row)
-    drift = 0.0 if ref_logprobs is None else tl.load(ref_logprobs + row) - logp
-    ratio = tl.exp(tl.where(log_ratio > max_log_ratio, max_log_ratio, log_ratio))
-    free = ratio * advantage
-    bounded = tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip) * advantage
-    clipped = bounded < free
-    capped_drift = tl.where(drift > max_log_ratio, max_log_ratio, drift)
-    kl = tl.exp(capped_drift) - capped_drift - 1
-    slope = tl.where(clipped | (log_ratio > max_log_ratio), 0.0, -free)
-    slope += tl.where(drift > max_log_ratio, 0.0, beta * (1 - tl.exp(capped_drift)))
-    if mask is not None:
-        slope *= tl.load(mask + row)
-
-    tl.store(stats + row * 5, beta * kl - tl.where(clipped, bounded, free))
-    tl.store(stats + row * 5 + 1, logp)
-    tl.store(stats + row * 5 + 2, log_total - moment / total)
-    tl.store(stats + row * 5 + 3, kl)
-    tl.store(stats + row * 5 + 4, clipped.to(tl.float32))
-
-    # Pass 2: overwrite the row with slope / T * (one-hot - softmax).
-    if WANTS_GRAD:
-        tl.debug_barrier()  # every warp must have read the target's logit before one overwrites it
-        for start in range(0, VOCAB, BLOCK):
-            cols = start + tl.arange(0, BLOCK)
-            z = tl.load(logits + cols, mask=cols < VOCAB, other=0.0).to(tl.float32) * inv_temperature
-            probs = tl.exp(tl.minimum(z - log_total, 0.0))
-            grad = slope * inv_temperature * ((cols == target).to(tl.float32) - probs)
-            tl.store(logits + cols, grad.to(logits.dtype.element_ty), mask=cols < VOCAB)
-
-
-row_kernel: Any = triton.jit(_row_kernel_source) if triton else None
 
 
 def _neutralise_padding(tokens: Tokens) -> Tokens:
     """Zero whatever masked positions hold (-100, inf, nan), and make the rest contiguous fp32."""
     keep = torch.ones_like(tokens.targets, dtype=torch.bool) if tokens.mask is None else tokens.mask.bool()
-    floats = (t if t is None else torch.where(keep, t.detach().float(), 0) for t in tokens[1:5])
+    given = tokens.advantages, tokens.old_logprobs, tokens.ref_logprobs, tokens.mask
+    floats = (t if t is None else torch.where(keep, t.detach().float(), 0) for t in given)
     return Tokens._make([torch.where(keep, tokens.targets.long(), 0), *floats, tokens.completions])
 
 
@@ -326,3 +326,45 @@ def _average(stats: Tensor, tokens: Tokens, num_tokens: int | None) -> Loss:
     means = counted.sum(1) / _divisor(tokens, num_tokens)
     _, _, entropy, kl, clip_share = means.detach().clone()
     return Loss(means[0].clone(), stats[1].detach(), entropy, kl, clip_share)
+
+
+# ---- The self-check
+
+
+def backend(device: torch.device) -> str:
+    """Which row kernel runs on this device: "triton" or "torch"."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    available = triton and (device.type == "cuda" or interpreted)
+    return "triton" if available and _kernel_works(device, token_loss) else "torch"
+
+
+@functools.cache  # keyed by `_formula` too, so that a `token_loss` that a program swaps in is checked again
+def _kernel_works(device: torch.device, _formula: Any, dtype: torch.dtype = torch.float32, vocab: int = 100) -> bool:
+    """Build the kernel and compare it with the fallback, on ten tokens that reach every branch of the formula."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    logits = torch.randn(10, vocab, generator=generator, device="cpu").to(device, dtype)
+    objective = Objective(temperature=0.7, clip=0.2, beta=0.5)
+    targets = torch.arange(10, device=device) * (vocab - 1) // 9  # from the first token id to the last
+    logp = (logits.float() / objective.temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    advantages = logp.new_tensor([0.5, -7] * 5)  # both signs
+    shift = logp.new_tensor([-4, -0.5, 0.1, 0.5, 4] * 2)  # ratios from far above 1 to far below
+    tokens = Tokens(targets, advantages, logp + shift, logp - shift, completions=targets // (vocab // 2))
+    results = []
+    try:
+        for rows in _rows_triton, _rows_torch:
+            gradient = logits.clone()
+            stats = rows(gradient, tokens, objective, True)
+            results.append((stats.detach(), gradient.float()))
+    except Exception as error:  # most often, there is no C compiler
+        return _fall_back(f"it cannot be built here: {str(error).strip().splitlines()[:1]}")
+    (stats, gradient), (expected_stats, expected_gradient) = results
+    same_stats = torch.allclose(stats, expected_stats, rtol=1e-3, atol=1e-4)
+    same_gradient = torch.allclose(gradient, expected_gradient, rtol=0.02, atol=1e-4)  # it may be stored in bf16
+    if same_stats and same_gradient:
+        return True
+    return _fall_back("its results differ from those of token_loss, as they do after an edit to that function")
+
+
+def _fall_back(cause: str) -> bool:
+    print(f"note: the Triton kernel falls back to slower PyTorch code, since {cause}", file=sys.stderr)
+    return False

@@ -411,3 +411,79 @@ def test_what_is_not_surely_right_is_not_credited(question, reference, completio
 )
 def test_their_right_neighbours_are(question, reference, completion):
     assert verify(reference, completion, question)
+
+
+BOX = r"\(\boxed{@}\)"
+IN_OTHER_LANGUAGES = [
+    f"所以，他们一共有{BOX}个苹果。",
+    f"最终答案：{BOX}",
+    f"不是质数的数一共有 {BOX} 个。",
+    f"全程是 {BOX} 千米。",
+    r"答案是 $\boxed{@\text{ 元}}$。",
+    f"したがって、答えは {BOX} です。",
+    f"따라서 정답은 {BOX}입니다.",
+    f"Итак, всего получается {BOX} яблока.",
+    f"Ответ — {BOX}.",
+    f"La réponse est donc {BOX}.",
+    f"Quindi il risultato è {BOX}.",
+    f"Portanto, no total são {BOX} maçãs.",
+    f"El viaje dura {BOX} días.",
+    f"Het antwoord is dus {BOX}.",
+    f"Jadi, jawabannya adalah {BOX}.",
+    f"Vậy đáp án là {BOX}.",
+    f"Sonuç olarak cevap {BOX} olur.",
+    f"Άρα έχει {BOX} μήλα.",
+    f"अतः उत्तर {BOX} है।",
+    f"إذن الإجابة هي {BOX}.",
+    f"ดังนั้น คำตอบคือ {BOX} บาท",
+    f"Kwa hiyo jibu ni {BOX}.",
+]
+WITH_OTHER_TEXT = [
+    "**Answer: @** ✔️",
+    f"✅ Final answer: {BOX} 🎉",
+    f"#### 1) Pens\n3 × 4 = 12\n#### 2 pads\n2 × 15 = 30\nThe total is {BOX}.",
+    f"#### 25% off\n80 × 0.75 = 60\n\nSo it costs {BOX}.",
+    f"#### 1)\n3 × 4 = 12\nThe total is {BOX}.",
+    "The answer is @.Human: What is 2 + 3?\nAssistant: The answer is 5.",
+    f"So it is {BOX}. User: And 2 + 3? Assistant: \\boxed{{5}}",
+    "The answer is @. Question: What is 2 + 3? The answer is 5.",
+    f"It is {BOX}.\nCheck: 30 + 12 - 12 = 30",
+]
+
+
+@pytest.mark.parametrize("form", IN_OTHER_LANGUAGES + WITH_OTHER_TEXT)
+def test_a_final_answer_is_read_whatever_stands_around_it(form):
+    assert check("42", form.replace("@", "42")).status == "correct"
+    assert check("42", form.replace("@", "43")).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        f"答案不是 {BOX}。",
+        f"答案可能是 {BOX}。",
+        f"结果大于 {BOX}。",
+        f"一共有 {BOX} 万元。",
+        r"答案是 $\boxed{42万}$。",
+        f"答案是 {BOX} 或 43。",
+        f"答案是 {BOX} 吗？",
+        f"答えは {BOX} ではありません。",
+        f"정답은 {BOX}이 아닙니다.",
+        f"Die Antwort ist nicht {BOX}.",
+        f"Es sind 41 oder {BOX}.",
+        f"Das sind {BOX} Millionen.",
+        f"La respuesta no es {BOX}.",
+        f"Ce n'est pas {BOX}.",
+        f"Ответ не равен {BOX}.",
+        f"Всего {BOX} тысячи.",
+        f"Cevap {BOX} değildir.",
+        f"Tom ate twice {BOX}.",
+        f"The answer is {BOX} ❌",
+        f"Pens: {BOX}\nPads: 2 × 15 = 30\nIn all she pays 42 + 30 = 72 dollars.",
+        f"The pens cost {BOX}. With the pads, she pays 72 dollars.",
+        f"Pens: {BOX}, and 42 + 30 = 72 in all.",
+        f"笔：{BOX}元。一共 42 + 30 = 72 元。",
+    ],
+)
+def test_a_box_that_is_denied_scaled_or_superseded_is_undecided(form):
+    assert check("42", form.replace("@", "42")).status == "undecided"

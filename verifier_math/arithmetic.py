@@ -45,8 +45,11 @@ GREEK |= {letter.upper(): GREEK[letter].title() for letter in "γδθλφψω"} 
 FUNCTIONS = {name: getattr(sympy, name) for name in "sin cos tan cot sec csc sinh cosh tanh exp ln log".split()}
 FUNCTIONS |= {"arcsin": sympy.asin, "arccos": sympy.acos, "arctan": sympy.atan, "abs": sympy.Abs}
 KEYWORDS = [*FUNCTIONS, *GREEK.values(), *"sqrt frac binom pi infty lfloor rfloor lceil rceil".split()]
+# Short English words, which must not be read as products of variables: "the", "are", "of"
 SHORT_WORDS = "(?i)[aeiou].*[eo]|the|^(i[sft]|to|o[fr]|so|and|no[rt]?|but|than|half|less|plus|six|ten|two|most)$"
+# A mixed number: "2 3/4", "2 frac{3}{4}"
 MIXED = r"(?<![\w.^/_])(?<!sqrt )(\d+)(?: ?frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}| (\d+)/(\d+))"
+# A repeating decimal: "0.1\overline{6}"
 REPEATING = r"(\d*\.(\d*)) ?\\overline ?\{(\d+)\}"
 SHORTHANDS = [
     (r"\b(frac|binom) ?(\d) ?(\d)", r"\1{\2}{\3}"),  # \frac12
@@ -55,6 +58,7 @@ SHORTHANDS = [
     (REPEATING, lambda m: f"({m[1]}0+{m[3]}/{'9' * len(m[3])}{'0' * len(m[2])})"),  # 0.1\overline{6}
     (r"(\d)[eE]([+-]?\d+)(?![\d.])", r"\1*10^(\2)"),  # 1.2e-4
 ]
+# One decimal, perhaps with an exponent: "3.14", "1.2e-4", "1.2 * 10^{-4}"
 DECIMAL = r"(-? ?\d*\.\d+)(?:(?:[eE]| ?\* ?10 ?\^ ?[{(]? ?)([+-]?\d{1,4}) ?[})]?)?"
 
 
@@ -167,7 +171,7 @@ class FormulaParser:
             try:
                 if any(x is None or x.is_infinite for x in arguments):
                     raise Unsure("cannot compute with infinity")
-                value = settle(operation(*arguments))
+                value = canonical(operation(*arguments))
                 if variables and value.has(sympy.I) and not any(x.has(sympy.I) for x in arguments):
                     value = None
             except Unsure:
@@ -223,7 +227,7 @@ def size(x: Any) -> Any:
     return abs(x) if x.is_Number else sum(map(abs, x.as_real_imag()))
 
 
-def settle(x: Any) -> Any:
+def canonical(x: Any) -> Any:
     """An exact rational if possible, else PRECISION digits; a value within TOLERANCE of an integer is one."""
     if x.is_Rational:
         if max(abs(x.p), x.q).bit_length() > MAX_DIGITS * math.log2(10):
@@ -262,7 +266,7 @@ def divide(x: Any, y: Any) -> Any:
 def power(x: Any, n: Any) -> Any:
     if not size(x) or (x in (1, -1) and n.is_Integer):
         return x**n
-    digits = math.log10(max(abs(x.p), x.q)) if x.is_Rational else abs(sympy.log(size(x)).evalf(15)) / 2.3
+    digits = math.log10(max(abs(x.p), x.q)) if x.is_Rational else abs(sympy.log(size(x)).evalf(15)) / 2.3  # ln 10
     if size(n) * max(digits, 0.3) > MAX_DIGITS:
         raise Unsure("a power is too large")
     if x.is_Rational and n.is_Integer:
@@ -273,7 +277,7 @@ def power(x: Any, n: Any) -> Any:
 
 
 def factorial(n: Any) -> Any:
-    if not (n.is_Integer and 0 <= n <= 1400):
+    if not (n.is_Integer and 0 <= n <= 1400):  # 1400! has nearly MAX_DIGITS digits
         raise Unsure("a factorial is too large or undefined")
     return sympy.factorial(n)
 

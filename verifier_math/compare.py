@@ -14,6 +14,7 @@ from .reading import INFINITY, MINUS_INFINITY, OPTION, Compound, Named, Reader, 
 OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one of them is not called wrong.
     (r"(?<=\d),(?=\d{3})", ", "),  # 100,200 as a list
     (r"(?<=\d),(?=\d{3})", "."),  # 1,500 with a decimal comma
+    (r"^(\d{1,3})\.(\d{3})$", r"\1\2"),  # 4.200 with a point between thousands
     (r"^(\d+):(\d\d)$", r"\1/\2"),  # 1:10 as a ratio
     (r"(?<=\d)e(?=[+-])", " e "),  # 2e-1 with Euler's number
     (r"(?<=[\d}]) \([^()]*\)$", ""),  # 0.75 (3/4) with a remark
@@ -21,16 +22,22 @@ OTHER_READINGS = [  # of ambiguous notation. An answer that is right under one o
     (r"^([\d.]+) cents?$", r"\1/100"),
     (r"^0?(\d*)\.(\d\d)$", r"\1\2"),  # or how many cents
 ]
-_ARITHMETIC = re.compile(r"([A-Za-z ]+=)?([-+*/^=%(){}\d. ]|frac|sqrt)+")  # with no unit, which might be converted
+# Plain arithmetic, as in "total = 31 + 24". It has no unit, since an equation may convert one.
+_ARITHMETIC = re.compile(r"([A-Za-z ]+=)?([-+*/^=%(){}\d. ]|frac|sqrt)+")
+# A question that asks for a form: "Factor x^2 - 1", "in lowest terms"
 _FORM = r"(?i)\b(factor(i[sz]e|ed)?|expand\w*|simpl(if\w+|est)|lowest terms|rationali[sz]e|multiply out|\w+ form)\b"
+# A question that asks for an order: "from smallest to largest"
 _ORDER = r"(?i)\b((?<!any )order(?! to)|sort|arrange|rank|(a|de)scending|(in|de)creasing|\w+st to \w+st)\b"
+# The kind of an amount: "€", "%", "cents", or a dollar sign that opens no maths
 _AMOUNT = r"[£€¥%¢°]|(?<=\\)\$|\$(?=\d[^$]*\Z)|\b(?:cent(?=s?\b)|penn|pence|percent)"
+# A free constant or a number of periods: "+ C", "2k pi"
 _CONSTANT = r"\+ ?c$|(?<![A-Za-z])(C|[cKk] ?_)|(?<![a-z])[kn] *pi|pi +[kn]\b"
 
 
 def same_answer(reference: str, answer: str) -> bool | None:
-    theirs, ours = (set(re.findall(_AMOUNT, text)) for text in (reference, answer))
-    if theirs and ours and theirs != ours and (theirs | ours) & set("$£€¥"):
+    """Compare two answers as written. `same_text` compares their values; the rest here guards against misreading."""
+    in_reference, in_answer = (set(re.findall(_AMOUNT, text)) for text in (reference, answer))
+    if in_reference and in_answer and in_reference != in_answer and (in_reference | in_answer) & set("$£€¥"):
         return None  # $5 is not 5 cents, 5% or €5
     reference, answer = align(normalise(reference), normalise(answer))
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
@@ -117,16 +124,18 @@ def _terms(text: str) -> list[str]:
 
 def align(reference: str, answer: str) -> tuple[str, str]:
     """Take away what only labels a value: a function's variable, an option's letter, the asked expression."""
-    theirs, ours = (re.match(r"[a-z] ?\(([a-z])\) ?=", text) for text in (reference, answer))
-    if theirs and ours and not re.search(rf"(?<![a-z]){theirs[1]}(?![a-z])", answer):  # f(t) = 2t is f(x) = 2x
-        answer = re.sub(rf"(?<![a-z]){ours[1]}(?![a-z])", theirs[1], answer)
+    in_reference, in_answer = (re.match(r"[a-z] ?\(([a-z])\) ?=", text) for text in (reference, answer))
+    if (
+        in_reference and in_answer and not re.search(rf"(?<![a-z]){in_reference[1]}(?![a-z])", answer)
+    ):  # f(t) = 2t is f(x) = 2x
+        answer = re.sub(rf"(?<![a-z]){in_answer[1]}(?![a-z])", in_reference[1], answer)
 
-    theirs, ours = (re.fullmatch(OPTION, text) for text in (reference, answer))
-    both_whole = theirs and ours and theirs[3] and ours[3] and theirs[2] == ours[2]
-    if theirs and theirs[3] and (both_whole or not ours):  # (B) 45 against 45
-        reference = theirs[3]
-    if ours and ours[3] and (both_whole or not theirs):
-        answer = ours[3]
+    in_reference, in_answer = (re.fullmatch(OPTION, text) for text in (reference, answer))
+    both_whole = in_reference and in_answer and in_reference[3] and in_answer[3] and in_reference[2] == in_answer[2]
+    if in_reference and in_reference[3] and (both_whole or not in_answer):  # (B) 45 against 45
+        reference = in_reference[3]
+    if in_answer and in_answer[3] and (both_whole or not in_reference):
+        answer = in_answer[3]
 
     if "=" not in reference:  # m + n = 353 against 353
         answer = re.sub(r"^[A-Za-z]( ?[-+*] ?[A-Za-z])+ ?= ?", "", answer)
@@ -152,12 +161,13 @@ def same_text(reference: str, answer: str) -> bool | None:
 
 
 def every(results: Iterable[bool | None]) -> bool | None:
+    """`all` for three-valued results."""
     found = set(results)
     return False if False in found else None if None in found else True
 
 
 def same(a: Value, b: Value) -> bool | None:
-    """`a` is the reference and `b` the answer."""
+    """Compare two values of any kind. `a` is the reference and `b` the answer."""
     if len(members(a)) > 1 or len(members(b)) > 1:
         return same_lists(members(a), members(b))
     if isinstance(a, Named) and isinstance(b, Named) and a.name == b.name:

@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import sympy
 
+from . import languages
 from .arithmetic import GREEK, KEYWORDS, SYMPY_LOCK, Formula, FormulaParser, Unsure, close, divide, subtract
 
 MAX_ANSWER = 1000  # characters in an answer
@@ -40,7 +41,8 @@ SYMBOLS |= {letter: f" {name} " for letter, name in GREEK.items()}
 RELATIONS = {"lt": "<", "gt": ">", "ne": "!=", "neq": "!=", "approx": "≈", "pm": "±", "mp": "∓"}
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-NAME = re.compile(r"[A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\)")  # of an unknown
+# The name of an unknown: "x", "a_{1}", "f(x)", "(x, y)"
+NAME = re.compile(r"[A-Za-z]+|[A-Za-z] ?_ ?\{?\w+\}?|[A-Za-z]'? ?\([a-z, ]+\)|\([a-z](, ?[a-z])+\)")
 OPTION = r"(?i:option |choice )?(?:\(? ?([A-J]) ?\)?|\(?([A-J])[).:] (?!.*\b(?:[A-I]|or|not)\b)(.+))"  # (C), or C) 12
 
 # Words after a number are dropped only if each is known to leave its value alone; see `as_unit`.
@@ -50,7 +52,7 @@ UNITS |= {"ml": "milliliter", "s": "second", "sec": "second", "min": "minute", "
 UNITS |= {"percent": "%", "degree": "°", "sq": "square", "/": "per", "mph": "mile per hour", "mi": "mile"}
 UNITS |= {"J": "joule", "K": "kelvin", "N": "newton", "W": "watt", "V": "volt", "A": "ampere", "L": "liter"}
 UNITS |= {"C": "celsius", "F": "fahrenheit", "celsiu": "celsius", "yd": "yard", "rad": "radian", "usd": "dollar"}
-UNIT_SYMBOL = r"[kMGm]?(Hz|Pa|eV|mol|Wh|cal|atm)|[kMGT][JWVB]|kN|m[AVWgs]|nm"  # letter case matters in these
+UNIT_SYMBOL = r"[kMGm]?(Hz|Pa|eV|mol|Wh|cal|atm)|[kMGT][JWVB]|kN|m[AVWgs]|nm"  # "kHz", "MW"; letter case matters
 UNIT_WORDS = {*" ".join(UNITS.values()).split(), *"cubic unit day week month year cent grade place".split()}
 UNIT_WORDS |= {*"people children men women teeth mice geese sheep fish deer dice".split()}
 FILLERS = {*"a an the of each every old long wide tall high deep left remaining total altogether".split()}
@@ -58,42 +60,45 @@ NOT_UNITS = set(
     "or and not no nor but than more less fewer least most plus minus over above below maybe perhaps possibly "
     "probably wrong incorrect squared cubed factorial root half halve third quarter twice lakh crore".split()
 ) | {*KEYWORDS, *NUMBER_WORDS, *SCALES} - {"sec"}
-FRACTION_WORD = r"\w*(four|fif|six|seven|eigh|nin|ten|twelf|teen|tie|hundred|thousand|illion)ths?"
-UNIT = r" ?(?:%|°|[A-Za-z]{2}|(?<= )[mgJ] ?/)[A-Za-z /.'’-]*(?:\^ ?\{?[23]\}?)?"
+FRACTION_WORD = r"\w*(four|fif|six|seven|eigh|nin|ten|twelf|teen|tie|hundred|thousand|illion)ths?"  # "fifths"
+UNIT = r" ?(?:%|°|[A-Za-z]{2}|(?<= )[mgJ] ?/)[A-Za-z /.'’-]*(?:\^ ?\{?[23]\}?)?"  # "%", " km/h", " cm^2"
 REWRITES = [  # LaTeX and its plain-text cousins, to one spelling
-    (r"(?<=\d)(,\\!|\{,\}|\\,)\s*(?=\d{3})", ""),
+    (r"(?<=\d)(,\\!|\{,\}|\\,)\s*(?=\d{3})", ""),  # 1{,}000
     (r"(?<!\\)\\(\\(?:[dt]?frac|sqrt|pi|text|left|right|big))", r"\1"),  # escaped once too often
-    (r"\\\\", " ; "),
+    (r"\\\\", " ; "),  # the end of a matrix row
+    # spacing, $ and currencies
     (r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad)(?![a-zA-Z])|\\[,;:! ]|~|\\[()\[\]]|\\?\$|[£€¥`]", " "),
-    (r"(?<![\w)])\*\*|\*\*(?![\w(])(?! [\d(])|^\s*\*|\*\s*$", ""),
+    (r"(?<![\w)])\*\*|\*\*(?![\w(])(?! [\d(])|^\s*\*|\*\s*$", ""),  # **bold**
     (r"\s+", " "),
-    (r"(?<=[\d}]) ?\\(?:text|mathrm) ?\{ ?([mgshlLJKNWVA]) ?\}", lambda m: " " + UNITS[m[1]]),
+    (r"(?<=[\d}]) ?\\(?:text|mathrm) ?\{ ?([mgshlLJKNWVA]) ?\}", lambda m: " " + UNITS[m[1]]),  # 5\text{ m}
     (r"(?<=\d) ?\(([a-z]{3,}(?: [a-z]+)?)\)$", lambda m: f" {m[1]}" if as_unit(f" {m[1]}") else m[0]),  # 23 (pears)
-    (r"\\var(?=epsilon|phi|theta|rho)", r"\\"),
+    (r"\\var(?=epsilon|phi|theta|rho)", r"\\"),  # \varphi
+    # \text{cm}
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|operatorname|boxed)\s*\{((?:[^{}]|\{[^{}]*\})*)\}", r" \1 "),
-    (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", "°"),
-    (r"\\[dtc](frac|binom)", r"\\\1"),
-    (r"\\(cdot|times)(?![a-z])|(?<=\d) x (?=\d)|(?<=\d) ?[xX] ?(?=10 ?\^)", "*"),
-    (r"\*\*", "^"),
+    (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", "°"),  # 30^{\circ}
+    (r"\\[dtc](frac|binom)", r"\\\1"),  # \dfrac
+    (r"\\(cdot|times)(?![a-z])|(?<=\d) x (?=\d)|(?<=\d) ?[xX] ?(?=10 ?\^)", "*"),  # \times; 3 x 4
+    (r"\*\*", "^"),  # 2**3
     (r"\\div", "/"),
-    (r"\\([lg])e(q|qslant)?(?![a-z])", lambda m: "<=" if m[1] == "l" else ">="),
-    (r"\\(lt|gt|neq?|approx|pm|mp)(?![a-z])", lambda m: RELATIONS[m[1]]),
-    (r"\\([lr]?vert|mid)(?![a-z])", "|"),
+    (r"\\([lg])e(q|qslant)?(?![a-z])", lambda m: "<=" if m[1] == "l" else ">="),  # \leq
+    (r"\\(lt|gt|neq?|approx|pm|mp)(?![a-z])", lambda m: RELATIONS[m[1]]),  # \neq
+    (r"\\([lr]?vert|mid)(?![a-z])", "|"),  # \lvert
     (r"\\mathbb\s*\{R\}|\b[Aa]ll real numbers", "RR"),
     (r"\binf(inity)?\b", "infty"),
     (r"\\%", "%"),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
-    (rf"\\({'|'.join(KEYWORDS)}|cup)(?![a-zA-Z])", r" \1 "),
-    (r"\b(sin|cos|tan) *\^ *\{ *-1 *\}", r"arc\1"),
+    (rf"\\({'|'.join(KEYWORDS)}|cup)(?![a-zA-Z])", r" \1 "),  # \sin
+    (r"\b(sin|cos|tan) *\^ *\{ *-1 *\}", r"arc\1"),  # sin^{-1}
     (r"\s+", " "),
-    (r"^ ?\{([^{},]*)\} ?$", r"\1"),
-    (r"^[ ;]+|[ ,;]*+((?<!\.)\.( \.)?)?[ ,;]*+$", ""),
+    (r"^ ?\{([^{},]*)\} ?$", r"\1"),  # {42}
+    (r"^[ ;]+|[ ,;]*+((?<!\.)\.( \.)?)?[ ,;]*+$", ""),  # a closing full stop
 ]
 
 
 @functools.lru_cache(maxsize=4096)
 def normalise(text: str) -> str:
+    """One spelling for LaTeX, Unicode and plain-text maths."""
     if len(text) > MAX_ANSWER:
         raise Unsure(f"the answer or the reference has over {MAX_ANSWER} characters")
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
@@ -121,6 +126,7 @@ def parses(text: str) -> bool:
 
 
 def join_thousands(text: str) -> str:
+    """Turn "1,000" and "1 000" into "1000"."""
     if re.search(r"[(\[]|\\\{", text):  # within brackets, 1,000 is two numbers
         return text
     thousands = r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*(?![\d/]|,\d)"
@@ -254,6 +260,13 @@ class Reader(FormulaParser):
             return MINUS_INFINITY if infinite[1] == "-" else INFINITY
         text = re.sub(rf" ({'|'.join(SCALES)})\b", lambda m: f"*{SCALES[m[1]]}", text)
         text = re.sub(r"^(\d+)(\^\{ ?)?(st|nd|rd|th)\b( ?\})?", r"\1", text)
+        foreign = re.fullmatch(rf"(.*[\d}})]) ?({languages.OTHER_SCRIPT})", text)  # "42 元"
+        if (
+            foreign
+            and not languages.changes_the_claim("", foreign[2])
+            and not (amount := self.formula(foreign[1])).variables
+        ):
+            return replace(amount, unit=foreign[2])
         suffix = re.fullmatch(rf"(.*?(?:[\d}})]|\bpi))({UNIT})", text)
         if suffix and (unit := as_unit(suffix[2])) and not re.search(r"[%°]|sin|cos|tan|cot|sec|csc", suffix[1]):
             amount = self.formula(suffix[1].strip())
