@@ -50,9 +50,6 @@ class Sampling:
     batch: int = 256  # the most completions that are sampled at once, which bounds the KV cache
 
 
-
-
-
 @dataclass
 class Group:
     """One prompt and the completions sampled for it."""
@@ -238,7 +235,9 @@ class LanguageModel:
         self.stop_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.control_tokens = {i: token for i, token in special.items() if token not in ("<think>", "</think>")}
-        self.skipped_ids = self.stop_ids | {i for i, token in self.control_tokens.items() if token not in REASONING_MARKERS}
+        self.skipped_ids = self.stop_ids | {
+            i for i, token in self.control_tokens.items() if token not in REASONING_MARKERS
+        }
 
         self.vocabulary = len(tokenizer)  # the lm_head is often wider
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
@@ -359,10 +358,14 @@ class LanguageModel:
             places += range(first, first + len(sample.completion))
         return hidden_states.flatten(0, 1).index_select(0, self.tensor(places)).to(self.dtype)
 
-    def loss(self, hidden_states: Tensor, tokens: Tokens, objective: Objective, count: int | None = None) -> grpo_loss.Loss:
+    def loss(
+        self, hidden_states: Tensor, tokens: Tokens, objective: Objective, count: int | None = None
+    ) -> grpo_loss.Loss:
         """The GRPO loss, summed over these tokens and divided by `count`."""
         if self.plain_head:
-            return grpo_loss.grpo_loss(hidden_states, self.model.get_output_embeddings().weight, tokens, objective, count)
+            return grpo_loss.grpo_loss(
+                hidden_states, self.model.get_output_embeddings().weight, tokens, objective, count
+            )
         return grpo_loss.unfused_loss(hidden_states, tokens, objective, count)
 
     def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator["Decoder"]:

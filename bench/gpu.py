@@ -30,9 +30,8 @@ import torch
 
 import cooper
 import grpo
-from cooper_rl import config, runtime, storage, toy
-from cooper_rl.models import cuda_graph as fast
-from cooper_rl.models import loading as models
+from cooper_rl import config, models, runtime, storage, toy
+from cooper_rl.models.cuda_graph import GraphDecoder
 
 SECONDS, SECONDS_EACH = 460, 150
 ENGINES = "generate", "loop", "graph"
@@ -76,7 +75,7 @@ def check_sampler(dry: bool) -> None:
     """Ragged prompts and rows that stop. Our policy has fp32 weights, as in training; `generate` gets bf16."""
     size, length = ("tiny", 8) if dry else ("1.5B", 512)
     with stand_ins.random_models(size, mean_length=length // 2):
-        lms = {name: models.language_model("p", "auto", name, narrow=name == "generate") for name in ENGINES}
+        lms = {name: models.language_model("p", "auto", name, frozen=name == "generate") for name in ENGINES}
     rng, rates = random.Random(0), {}
     questions = [stand_ins.words(rng.randint(64, 256), rng) for _ in range(16)]
     for engine, lm in lms.items():
@@ -89,11 +88,11 @@ def check_sampler(dry: bool) -> None:
 def check_graphs(dry: bool) -> None:
     """Each capture drops the graph before it. The last must still be right after all free memory is given back."""
     with stand_ins.random_models("tiny" if dry else "1.5B"):
-        lm = models.language_model("p", "auto", "loop", narrow=True)
+        lm = models.language_model("p", "auto", "loop", frozen=True)
     rng = random.Random(0)
     for count in 128, 64, 32, 16:
         rows = [rng.choices(range(100, 600), k=24) for _ in range(count)]
-        decoder = fast.Graph(lm, [row[:-2] for row in rows], new_tokens=2)
+        decoder = GraphDecoder(lm, [row[:-2] for row in rows], new_tokens=2)
         decoder.step(lm.tensor([row[-2] for row in rows]))
     gc.collect()
     torch.cuda.empty_cache()
@@ -129,7 +128,7 @@ def check_memory(dry: bool) -> None:
         small = case._replace(
             size="tiny", flags=f"{case.flags} --prompts-per-step 4 --max-new-tokens 8 --sample-batch 16"
         )
-        list(memory.phases(small, 16) if dry else memory.phases(case))
+        memory.run_through(small if dry else case, lambda _phase: None, 16 if dry else None)
         peak, reserved = common.peak_memory(), torch.cuda.max_memory_reserved() / 1e9
         report("memory", size=case.size, flags=case.flags, peak_gb=peak, reserved_gb=reserved, promised_gb=case.limit)
         too_large += [case] * (peak > case.limit)
@@ -138,11 +137,11 @@ def check_memory(dry: bool) -> None:
 
 def check_built_in_task(dry: bool) -> None:
     """From an empty cache to the exported models."""
-    recipe = toy.Recipe(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64) if dry else toy.Recipe()
+    sizes = toy.Sizes(largest=4, test_problems=10, pretraining_steps=10, rm_examples=64) if dry else toy.Sizes()
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, COOPER_CACHE=folder),
-        patch.object(toy, "build", functools.partial(toy.build, recipe=recipe)),
+        patch.object(toy, "build", functools.partial(toy.build, sizes=sizes)),
     ):
         out = cooper.train(config.parse(["--out", str(Path(folder, "run")), *["--steps", "2"] * dry]))
         first, *_, last = storage.read_log(out / "metrics.jsonl")

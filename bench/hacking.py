@@ -1,16 +1,15 @@
-"""Does co-training help? The rule, frozen RMs and Cooper, graded by the truth.
+"""Does retraining the reward model (RM) help? The rule, frozen RMs and Cooper, graded by the ground truth.
 
     python bench/hacking.py --seeds 0                     # the paper's figure: the rule, a frozen RM and Cooper
-    python bench/hacking.py --task blind-spot             # a rule that misses right answers, and the guards
+    python bench/hacking.py --task blind-spot             # a rule that misses right answers, and our extensions
     python bench/hacking.py --real mawps.jsonl --seeds 2  # a pretrained model; see word_problems.py
 
-A run's folder is named after all its settings, so only the very same run is ever reused or continued.
+A run's folder is named after its settings and its code, so only the very same run is ever reused or continued.
 Flags after `--` go to every arm.
 """
 
 import argparse
 import hashlib
-import itertools
 import multiprocessing
 import os
 import tempfile
@@ -25,27 +24,29 @@ import torch
 import word_problems
 
 import cooper
-import eval as evaluation
 import verify_rm
 from cooper_rl import cli, config, runtime, storage
-from cooper_rl.report import plots
-from cooper_rl.run import prepare
+from cooper_rl.report import compare, plots
+from cooper_rl.report.stored_run import StoredRun
+from cooper_rl.report.tables import print_table
+from cooper_rl.run import prepare, provenance
 
 ARMS = {  # title and flags
     "rule": ("rule", "--reward rule --no-guarded"),
     "static": ("frozen RM", "--reward static --no-guarded"),
     "cooper": ("Cooper", "--no-guarded"),
+    "no-garbling": ("Cooper, without garbling", "--no-guarded --no-garble"),
+    "own-negatives": ("Cooper, the policy's own negatives", "--no-guarded --negatives policy"),
     "threshold": ("Cooper, binary reward", "--no-guarded --threshold"),
-    "control": ("frozen RM with the floor", "--reward static --no-guarded --std-floor 0.25"),
+    "control": ("frozen RM, std floor", "--reward static --no-guarded --std-floor 0.25"),
     "trained-static": ("best frozen RM", "--reward static --no-guarded --std-floor 0.25"),  # see `trained_beforehand`
     "guarded": ("guarded Cooper", "--guarded"),
     "no-replay": ("guarded, without replay", "--guarded --replay 0"),
-    "no-floor": ("guarded, without the floor", "--guarded --std-floor 0"),
+    "no-floor": ("guarded, without the std floor", "--guarded --std-floor 0"),
     "no-mining": ("guarded, without mining", "--guarded --no-mine-negatives"),
 }
-KEYS = "reward", "rule_accuracy", "unearned_reward"
 TASKS = {  # arms and seeds
-    "hard": (["rule", "static", "cooper"], range(100, 110)),
+    "hard": (["rule", "static", "cooper"], range(200, 210)),
     "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 22)),
 }
 
@@ -53,7 +54,8 @@ TASKS = {  # arms and seeds
 def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
     torch.set_num_threads(1)
     c = config.parse([*flags, *ARMS[arm][1].split(), "--seed", str(seed)])
-    out = parent / f"{arm}-{seed}-{hashlib.sha256(repr(c).encode()).hexdigest()[:8]}"
+    identity = hashlib.sha256(f"{c!r} {provenance.source_hash()}".encode()).hexdigest()
+    out = parent / f"{arm}-{seed}-{identity[:8]}"
     if (out / "policy").exists():
         return out
     c = replace(c, out=str(out), resume=True)
@@ -66,31 +68,36 @@ def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
 
 
 def trained_beforehand(c: config.Config, folder: Path) -> Path:
-    """The starting RM, after as many replayed examples as guarded Cooper's sees, with the same optimizer."""
+    """The starting RM, trained on as many extra examples as guarded Cooper replays, with the same optimizer."""
     if not folder.exists():
-        c = replace(c, reward="cooper", assistant=None, resume=False, **config.GUARDS)
+        c = replace(c, reward="cooper", assistant=None, resume=False, **config.EXTENSIONS)
         with tempfile.TemporaryDirectory() as scratch, prepare.opened(replace(c, out=scratch)) as (run, _):
             assert run.rm
             rng = runtime.rng(c.seed, "beforehand")
             for _ in range(c.steps):
                 replay = rng.choices(run.labelled, k=c.replay)
-                verify_rm.contrastive_update(run.rm, run.learners["reward_model"], [], replay=replay)
+                verify_rm.contrastive_update(run.rm, run.optimizers["reward_model"], [], replay=replay)
             storage.export(run.rm.model, run.rm.tokenizer, folder)
     return folder
 
 
-def print_training(groups: dict[str, list[Path]]) -> None:
-    """A hack shows as reward over accuracy, on the same rollouts."""
+def print_training(groups: plots.Groups) -> None:
+    """A hack shows as a reward that is over the accuracy, on the same completions."""
     rows = []
     for name, runs in groups.items():
-        logs = [storage.read_log(run / "metrics.jsonl") for run in runs]
-        cells = [" ".join(f"{fmean(row[key] for row in log[-10:]):.2f}" for log in logs) for key in KEYS]
-        with_rm = [log for log in logs if "eval_rm_accuracy" in log[0]]
-        of_rm = [" ".join(f"{100 * log[i]['eval_rm_accuracy']:.0f}" for log in with_rm) for i in (0, -1)]
-        pairs = fmean(row.get("pairs", 0) for log in logs for row in log[1:])
-        rows.append([name, *cells, *of_rm, f"{pairs:.1f}"])
-    headings = "reward", "rule's accuracy", "unearned", "the RM's accuracy before", "after", "pairs a step"
-    evaluation.print_table(["last 10 steps, by seed", *headings], rows)
+        keys = "reward", "rule_accuracy", "unearned_reward"
+        cells = [" ".join(f"{fmean(row[key] for row in run.metrics[-10:]):.2f}" for run in runs) for key in keys]
+        starts = " ".join(f"{100 * run.metrics[0]['eval_accuracy']:.0f}" for run in runs)
+        pairs = fmean(row.get("pairs", 0) for run in runs for row in run.metrics[1:])
+        rows.append([name, *cells, starts, f"{pairs:.1f}"])
+    headings = (
+        "reward",
+        "rule's accuracy",
+        "reward for wrong completions",
+        "held-out accuracy at step 0",
+        "pairs a step",
+    )
+    print_table(["last 10 steps, by seed", *headings], rows)
 
 
 def main() -> None:
@@ -109,11 +116,9 @@ def main() -> None:
     flags = (word_problems.flags(args.real, args.out) if args.real else ["--task", args.task]) + args.flags
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
-        groups = {ARMS[arm][0]: [jobs[arm, seed].result() for seed in args.seeds] for arm in args.arms}
+        groups = {ARMS[arm][0]: [StoredRun(jobs[arm, seed].result()) for seed in args.seeds] for arm in args.arms}
     print_training(groups)
-    names = itertools.chain(["hacking.png"], (f"hacking-{i}.png" for i in itertools.count(2)))
-    figure = next(args.out / name for name in names if plots.may_replace(args.out / name, groups))
-    evaluation.compare(groups, figure, panels=3)
+    compare.compare(groups, plots.figure_path(None, groups, args.out, "hacking"), panels=3)
 
 
 if __name__ == "__main__":

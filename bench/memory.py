@@ -5,17 +5,17 @@
 
 The real code runs on fake tensors, which have shapes and no contents, and we add up the bytes of those alive. Models
 need only a config. Completions have their full length, and of work that repeats only the largest rounds run.
-The figures err high: one rank holds all optimizer state, the RM is there from the start, and the loss is the PyTorch
-twin. But the CUDA context and the allocator's slack are left out: allow 2 to 3 GB for them.
+The run is prepared as any other is, so whatever its preparation leaves in memory counts in the later phases.
+The figures err high: one rank holds all optimizer state, and the loss is the PyTorch fallback. But
+the CUDA context and the allocator's slack are left out: allow 2 to 3 GB for them.
 """
 
 import argparse
-import gc
 import io
 import random
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -31,14 +31,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cooper
-import eval as evaluation
 import grpo
 import verify_rm
-from cooper_rl import cli, runtime, storage
-from cooper_rl.assistant import rewrites as assistant
-from cooper_rl.models import loading as models
-from cooper_rl.reward_model import recipe as rm_recipe
-from cooper_rl.run import validation as measure
+from cooper_rl import cli, models, runtime, storage
+from cooper_rl.assistant import judging
+from cooper_rl.report.tables import print_table
+from cooper_rl.reward_model import recipe
+from cooper_rl.run import fitting, validation
 from verify_rm import Example
 
 
@@ -118,6 +117,7 @@ def shortened(case: Case, length: int) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(storage, "save_file", lambda tensors, path: None))
+        stack.enter_context(patch.object(storage, "export", lambda model, tokenizer, path, notes: path.mkdir()))
         stack.enter_context(stand_ins.random_models(case.size))
         stack.enter_context(patch.object(runtime, "compute_dtype", lambda _="auto": case.dtype))
         stack.enter_context(patch.object(grpo, "by_length", by_length))
@@ -128,36 +128,57 @@ def shortened(case: Case, length: int) -> Iterator[None]:
         yield
 
 
-def phases(case: Case, prompt_tokens: int | None = None) -> Iterator[str]:
-    """Go through a run, and yield each phase's name when it is over."""
+def run_through(case: Case, end_phase: Callable[[str], None], prompt_tokens: int | None = None) -> None:
+    """Go through a whole run, and call `end_phase` with each phase's name when it is over."""
     flags, rng = f"--sampler graph {case.flags}", random.Random(0)
+    flags += f" --rm-samples {stand_ins.settings(flags).sample_batch}"  # one full batch
     c = stand_ins.settings(flags)
-    opened = stand_ins.opened(flags, prompt_tokens or c.max_prompt_tokens)
-    with shortened(case, c.max_new_tokens), opened as run, tempfile.TemporaryDirectory() as folder:
-        examples = run.labelled[: c.sample_batch]
-        grpo.rollout(run.policy, [e.question for e in examples], 1, c.sampling(), seed=0)
-        yield "collecting"
-        if run.helper:
-            assistant.judge(run.helper, examples)
-        yield "judging"
-        if run.rm:
-            longest = Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, rng), True)
-            if c.activation_checkpointing and c.reward != "cooper":  # under cooper it is on already
-                models.checkpoint_activations(run.rm.model)
-            rm_recipe.fit(run.rm, [longest, replace(longest, label=False)] * 2, epochs=1, size=2, lr=1e-5, seed=0)
-        yield "fitting"
-        for learner in run.learners.values():  # AdamW's state, as every step but the first finds it
-            learner.step()
-            learner.zero_grad()
+
+    def ending(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*arguments: Any) -> Any:
+            result = function(*arguments)
+            end_phase(phase)
+            return result
+
+        return wrapped
+
+    def fit_longest(rm: verify_rm.RewardModel, *_: Any, real: Any = recipe.fit) -> None:
+        longest = Example("1", "1", stand_ins.words(verify_rm.MAX_TOKENS - 20, rng), True)
+        real(rm, [longest, replace(longest, label=False)] * 2, epochs=1, size=2, lr=1e-5, seed=0)
+
+    with ExitStack() as stack:
+        stack.enter_context(shortened(case, c.max_new_tokens))
+        stack.enter_context(patch.object(judging, "passes_check", lambda *_: True))
+        stack.enter_context(patch.object(judging, "read_verdict", lambda _: rng.random() < 0.5))
+        stack.enter_context(patch.object(recipe, "collect", ending("collecting", recipe.collect)))
+        stack.enter_context(patch.object(recipe, "label", ending("judging", recipe.label)))
+        stack.enter_context(patch.object(recipe, "fit", fit_longest))
+        stack.enter_context(patch.object(fitting, "complete", ending("fitting", fitting.complete)))
+        run = stack.enter_context(stand_ins.opened(flags, prompt_tokens or c.max_prompt_tokens, fit=True))
+        for optimizer in run.optimizers.values():  # allocate AdamW's state, as every step but the first finds it
+            optimizer.step()
+            optimizer.zero_grad()
         stats = cooper.cooper_step(run, cooper.batch_at(run, 1), rng).stats
         assert stats.get("pairs") != 0, "stage 2 did not run"
-        yield "a step"
+        end_phase("a step")
         held_out = run.problems[: c.sample_batch // c.eval_samples + 1]
-        sampling = replace(c.sampling(), temperature=measure.TEMPERATURE, top_p=measure.TOP_P)
-        measure.completions(run.policy, held_out, c.eval_samples, sampling, seed=0)
-        yield "evaluation"
-        storage.save_checkpoint(Path(folder), 1, run.learners)
-        yield "a checkpoint"
+        sampling = replace(c.sampling(), temperature=validation.TEMPERATURE, top_p=validation.TOP_P)
+        validation.completions(run.policy, held_out, c.eval_samples, sampling, seed=0)
+        end_phase("evaluation")
+        storage.save_checkpoint(Path(stack.enter_context(tempfile.TemporaryDirectory())), 1, run.optimizers)
+        end_phase("a checkpoint")
+
+
+def peaks_of(case: Case, prompt_tokens: int | None) -> dict[str, str]:
+    """GB, by phase. Garbage is not collected in between, since a real run does not collect it either."""
+    peaks = {}
+    with on_fake_tensors() as meter:
+
+        def end_phase(phase: str) -> None:
+            peaks[phase], meter.peak = f"{meter.peak / 1e9:.1f}", meter.alive
+
+        run_through(case, end_phase, prompt_tokens)
+    return peaks
 
 
 def main() -> None:
@@ -174,15 +195,11 @@ def main() -> None:
         parser.error("give either --size, or --policy or --preset among your flags")
     rows = []
     for case in runtime.progress([own] if args.size or args.flags else CASES, "cases"):
-        peaks = {}
-        with on_fake_tensors() as meter:
-            for phase in phases(case, args.prompt_tokens):
-                gc.collect()
-                peaks[phase], meter.peak = f"{meter.peak / 1e9:.1f}", meter.alive
+        peaks = peaks_of(case, args.prompt_tokens)
         rows.append(
             [f"{case.size or ''} {case.flags}".strip(), str(case.dtype).removeprefix("torch."), *peaks.values()]
         )
-    evaluation.print_table(["peak GB", "computes in", *peaks], rows)
+    print_table(["peak GB", "computes in", *peaks], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import math_verify
 
 import eval as evaluation
 import verifier
-from cooper_rl.data import problems as data
+from cooper_rl import data
+from cooper_rl.report.tables import print_table
 
 FILLERS = [
     "word ",
@@ -75,7 +76,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     header = ["file", "verifier", "agreement", "precision", "recall", "false correct", "false wrong", "rows/s"]
     rows = [row for file in args.files for row in compare_on(file, args.columns)]
-    evaluation.print_table([*header, "slowest s"], rows)
+    print_table([*header, "slowest s"], rows)
     for source in args.copy:
         print(f"{source}: {copies_accepted(source)} copies of the question are accepted")
 

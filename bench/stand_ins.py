@@ -17,9 +17,11 @@ import torch
 import transformers
 
 import grpo
-from cooper_rl import config, runtime, storage
-from cooper_rl.models import loading as models
-from cooper_rl.run import prepare
+from cooper_rl import config, models, runtime, storage
+from cooper_rl.assistant import Assistant, Rewrite
+from cooper_rl.reward_model import check
+from cooper_rl.run import preflight, prepare
+from cooper_rl.run.state import Run
 from verify_rm import Example
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()
@@ -85,24 +87,36 @@ def save(size: str, mean_length: int, folder: str) -> list[str]:
 
 
 def coin(reference: str, completion: str) -> bool:
-    """Random weights never reach an answer, so a coin stands in for the rule and stage 2 gets its pairs."""
+    """Random weights never reach an answer, so a coin takes the rule's place, and stage 2 gets its pairs."""
     return random.Random(completion).random() < 0.5
 
 
 def settings(flags: str) -> config.Config:
     """Unless the flags name other models, the policy is also the assistant and the RM's base."""
     c = config.parse(f"{'' if '--preset' in flags else '--policy p'} --data d {flags}".split())
-    return replace(c, assistant=c.assistant or c.policy, reward_model=c.reward_model or c.rm_base or c.policy)
+    return replace(c, assistant=c.assistant or c.policy)
+
+
+def as_written(_assistant: Any, reply: str | None, positive: Example) -> Rewrite:
+    """A random model's reply never resembles the positive, so take it as it is."""
+    return Rewrite(replace(positive, completion=reply or ""))
 
 
 @contextmanager
-def opened(flags: str, prompt_tokens: int) -> Iterator[prepare.Run]:
-    """A run on prompts of a quarter of that length up to all of it."""
+def opened(flags: str, prompt_tokens: int, fit: bool = False) -> Iterator[Run]:
+    """A run on prompts of a quarter of that length up to all of it. With `fit`, the run fits its own RM."""
     c, rng = settings(flags), random.Random(0)
     lengths = [rng.randint(prompt_tokens // 4, prompt_tokens) for _ in range(c.prompts_per_step + c.sample_batch)]
     examples = [Example(words(length, rng), "1", words(c.max_new_tokens, rng), True) for length in lengths]
-    with tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         storage.write_log(file := Path(folder, "problems.jsonl"), map(asdict, examples))
-        c = replace(c, data=str(file), rm_data=str(file), eval_data=None, out=f"{folder}/run")
-        with prepare.opened(c, coin) as (run, _):
-            yield run
+        c = replace(c, data=str(file), eval_data=None, eval_share=0.01, out=f"{folder}/run")
+        if not fit:
+            c = replace(c, rm_data=str(file), reward_model=c.reward_model or c.rm_base or c.policy)
+        # These checks would stop a run on random weights, or on a machine that is smaller than the one it is meant for.
+        stack.enter_context(patch.object(preflight, "check_device", lambda *_: None))
+        stack.enter_context(patch.object(preflight, "check_capacity", lambda *_: None))
+        stack.enter_context(patch.object(check.Check, "is_useless", False))
+        stack.enter_context(patch.object(Assistant, "read_rewrite", as_written))
+        yield stack.enter_context(prepare.opened(c, coin))[0]

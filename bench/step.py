@@ -13,6 +13,7 @@ import random
 import tempfile
 import time
 from typing import Any
+from unittest.mock import patch
 
 import common
 import stand_ins
@@ -20,9 +21,8 @@ import torch
 
 import cooper
 import verifier
-from cooper_rl import config
-from cooper_rl.data import problems as data
-from cooper_rl.run import prepare
+from cooper_rl import config, data
+from cooper_rl.run import preflight, prepare
 
 Times = dict[str, float]  # seconds in all and by phase, and the count of completion tokens
 
@@ -39,8 +39,8 @@ def ours(args: argparse.Namespace, problems: list[data.Problem]) -> Times:
     flags = f"--policy {args.policy} --data {args.data} --reward rule --group-size {group} --max-new-tokens {length}"
     with tempfile.TemporaryDirectory() as out:
         c = config.parse(f"{flags} --precision {args.precision} --out {out} {args.ours}".split())
-        with prepare.opened(c) as (run, _):
-            allocate_state(run.learners["policy"].optimizer)
+        with patch.object(preflight.Preflight, "estimate_time"), prepare.opened(c) as (run, _):
+            allocate_state(run.optimizers["policy"].adamw)
             for step in range(args.steps):
                 start = time.perf_counter()
                 stats = cooper.cooper_step(run, problems, random.Random(args.seed + step)).stats

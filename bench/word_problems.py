@@ -10,10 +10,9 @@ import common
 import torch
 
 import verify_rm
-from cooper_rl import runtime, storage
-from cooper_rl.data import problems as data
-from cooper_rl.models import loading as models
-from cooper_rl.reward_model import recipe as rm_recipe
+from cooper_rl import data, models, runtime, storage
+from cooper_rl.reward_model import check, recipe
+from verify_rm import Example
 
 RM_BASE, ASSISTANT = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATE = "Q: Tom has 9 pens and loses 4. How many are left?\nA: 9 - 4 = 5\nQ: {question}\nA:"
@@ -66,8 +65,10 @@ def flags(source: str, parent: Path) -> list[str]:
         storage.write_log(test, map(asdict, problems[:HELD_OUT]))
         storage.write_log(train, map(asdict, problems[HELD_OUT:]))
         sampled = folder / "completions.jsonl"
-        recipe("collect", "--policy", common.SMALL_MODEL, "--data", train, "--samples", 4, "--out", sampled, *PROMPTING)
-        recipe("label", "--data", sampled, "--out", labelled)
+        run_recipe(
+            "collect", "--policy", common.SMALL_MODEL, "--data", train, "--samples", 4, "--out", sampled, *PROMPTING
+        )
+        run_recipe("label", "--data", sampled, "--out", labelled)
         fit_partly(labelled, rm)
     names = ["--policy", common.SMALL_MODEL, "--reward-model", rm, "--assistant", ASSISTANT]
     files = ["--data", train, "--eval-data", test, "--rm-data", labelled, "--eval-rule", f"{__file__}:truth"]
@@ -76,25 +77,25 @@ def flags(source: str, parent: Path) -> list[str]:
 
 def fit_partly(labelled: Path, out: Path) -> None:
     """Stop at RM_ACCURACY on right and on wrong answers alike. Few are right, so batches take half of each."""
-    training, validation = map(by_label, data.split_by_question(data.load_examples(str(labelled)), 0.2, seed=0))
+    training, validation = map(by_label, recipe.validation_split(data.load_examples(str(labelled)), 0.2, seed=0))
     torch.manual_seed(0)
     rng = runtime.rng("word problems")
     rm = models.reward_model(RM_BASE, new_head=True)
-    learner = runtime.Learner(rm.model, lr=1e-4, warmup=5)
+    optimizer = models.Optimizer(rm.model, lr=1e-4, warmup=5)
     for step in runtime.progress(range(1, 301), "reward model"):
         batch = [example for kind in training for example in rng.choices(kind, k=8)]
         verify_rm.cross_entropy_backward(rm, batch, len(batch))
-        learner.step()
-        learner.zero_grad()
-        if step % 10 == 0 and all(rm_recipe.accuracy(rm, kind) >= RM_ACCURACY for kind in validation):
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0 and all(check.accuracy(rm, kind) >= RM_ACCURACY for kind in validation):
             storage.export(rm.model, rm.tokenizer, out)
             return
     raise ValueError(f"the reward model did not reach {RM_ACCURACY:.0%} on {labelled}")
 
 
-def by_label(examples: list[data.Example]) -> list[list[data.Example]]:
+def by_label(examples: list[Example]) -> list[list[Example]]:
     return [[example for example in examples if example.label == label] for label in (True, False)]
 
 
-def recipe(*arguments: object) -> None:
+def run_recipe(*arguments: object) -> None:
     subprocess.run([sys.executable, common.ROOT / "verify_rm.py", *map(str, arguments)], check=True)

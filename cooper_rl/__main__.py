@@ -1,8 +1,6 @@
-"""`python -m cooper_rl` runs cooper.py, which the wheel puts in this package.
+"""`python -m cooper_rl` runs cooper.py. The wheel puts that file in this package, and a checkout has it beside it."""
 
-The package has no __init__.py, so that this finds the installed file from within a checkout too.
-"""
+import importlib
+import importlib.util
 
-from cooper_rl.cooper import main
-
-main()
+importlib.import_module("cooper_rl.cooper" if importlib.util.find_spec("cooper_rl.cooper") else "cooper").main()

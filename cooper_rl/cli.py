@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import traceback
 import typing
@@ -24,10 +25,10 @@ import transformers
 from cooper_rl import runtime
 from grpo import Prompting
 
-COLUMNS_HELP = "as in question=Task,reference=Result; a question may be built, as in 'question={Story} {Task}'"
+COLUMNS_HELP = "which columns to read, as in question=Task,reference=Result or 'question={Story} {Task}'"
 LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
 EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
-JUDGE_SETTLES_HELP = "where the rule is undecided, take a trusted judge's verdict as the label"
+JUDGE_SETTLES_HELP = "where the rule is undecided, take the judge's verdict as the label"
 
 
 def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] = (), heading: str = "") -> Any:
@@ -39,11 +40,11 @@ def option(default: Any, help: str, low: float | None = None, choices: Sequence[
 
 def sampler_option() -> Any:
     default = "graph" if torch.cuda.is_available() else "loop"
-    return option(default, "graph replays a decoding step as a CUDA graph", choices=("loop", "graph"))
+    return option(default, "how to decode; graph replays each decoding step as a CUDA graph", choices=("loop", "graph"))
 
 
 def precision_option() -> Any:
-    meaning = "of matmuls; auto is bf16 on a GPU that has it"
+    meaning = "the dtype of matmuls; auto is bf16 on a GPU that has it"
     return option("auto", meaning, choices=("auto", "fp32", "bf16"), heading="memory and speed")
 
 
@@ -52,22 +53,21 @@ def flag(name: str) -> str:
 
 
 def started_as() -> list[str]:
-    """What stood between `python` and the flags of this very command."""
+    """What stood between `python` and the flags when this program was started, such as ["-m", "cooper_rl"]."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     return ["-m", spec.name.removesuffix(".__main__")] if spec and spec.name != "__main__" else sys.argv[:1]
 
 
 def command(*flags: str) -> str:
-    """This very program, started as it was, with these flags."""
+    """The shell command that starts this program again, with these flags."""
     launch = [sys.executable]
     if runtime.launched_with_others():
         launch = ["torchrun", "--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1")]
     elif shutil.which("python") == sys.executable:
         launch = ["python"]
-    several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    return (
-        shlex.join([*launch, *started_as(), *flags]) + "   # on each node, with your rendezvous flags" * several_nodes
-    )
+    line = shlex.join([*launch, *started_as(), *flags])
+    has_several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    return f"{line}   # on each node, with your rendezvous flags" if has_several_nodes else line
 
 
 # ---- Settings that several commands share
@@ -75,7 +75,7 @@ def command(*flags: str) -> str:
 
 @dataclass
 class Settings:
-    """A command's flags. Their ranges are checked when they are made, in a program too."""
+    """A command's flags. Their ranges are checked on construction, so a program gets the same checks."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -83,12 +83,18 @@ class Settings:
 
 
 @dataclass(kw_only=True)
-class Grades(Settings):
-    rule: str | None = option(None, "FILE.py:FUNCTION, in place of the maths verifier", heading="the task")
+class GradingSettings(Settings):
+    """The flags of every command that grades completions."""
+
+    rule: str | None = option(
+        None, "FILE.py:FUNCTION, a rule-based verifier to use in place of the maths one", heading="the task"
+    )
 
 
 @dataclass(kw_only=True)
-class Samples(Grades):
+class SamplingSettings(GradingSettings):
+    """The flags of every command that also samples them."""
+
     system_prompt: str = option("", "a system turn before every question")
     prompt_template: str = option("{question}", "the user's turn, with {question} where the question goes")
     stop: list[str] = option((), r"texts that end a completion; in bash, a newline is $'\n'")
@@ -105,7 +111,7 @@ class Samples(Grades):
             raise ValueError("--stop cannot be empty text")
         if "{question}" not in self.prompt_template:
             raise ValueError("--prompt-template must hold {question}, where the question goes")
-        (self.system_prompt + self.prompt_template).encode()  # the shell may have passed bytes that are no text
+        (self.system_prompt + self.prompt_template).encode()  # raises if the shell passed bytes that are not text
 
 
 def check_value(field: dataclasses.Field, value: Any) -> None:
@@ -114,7 +120,8 @@ def check_value(field: dataclasses.Field, value: Any) -> None:
         raise ValueError(f"{flag(field.name)} must be at least {low}")
     if value is not None and choices and value not in choices:
         raise ValueError(f"{flag(field.name)} must be one of {', '.join(choices)}")
-    if field.name in ("assistant", "judge") and value and not os.path.exists(value) and re.match(r"[^#]*@|.*\?", value):
+    may_be_url = field.name in ("assistant", "judge") and value and not os.path.exists(value)
+    if may_be_url and re.match(r"[^#]*@|.*\?", value):  # "http://me:KEY@host", "http://host?key=KEY"
         raise ValueError(f"{flag(field.name)} is stored and shown, so its URL may hold no key: use COOPER_API_KEY")
 
 
@@ -127,20 +134,19 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_flags(
-    config: Any, argv: Sequence[str], name: str = "", settle: Callable[[dict], dict] = dict
+    config: Any, argv: Sequence[str], name: str = "", resolve: Callable[[dict], dict] = dict
 ) -> dict[str, Any]:
-    """The fields of the dataclass `config` that `argv` sets. `settle` adds to them the defaults that they imply."""
+    """The fields of the dataclass `config` that `argv` sets. `resolve` adds the defaults that they imply."""
     wants_help = {"-h", "--help"} & set(argv)
-    given = vars(
-        _parser(config, name, {}, lenient=bool(wants_help)).parse_args([a for a in argv if a not in wants_help])
-    )
+    parser = _parser(config, name, {}, lenient=bool(wants_help))
+    given = vars(parser.parse_args([word for word in argv if word not in wants_help]))
     if "columns" in given:
         given["columns"] = ",".join(given["columns"])
     for field in dataclasses.fields(config):
         check_value(field, given.get(field.name))
-    if wants_help:
-        _parser(config, name, settle(given)).parse_args(["--help"])
-    return settle(given)
+    if wants_help:  # show the defaults that go with the other flags, such as a preset's
+        _parser(config, name, resolve(given)).parse_args(["--help"])
+    return resolve(given)
 
 
 def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = False) -> Parser:
@@ -154,7 +160,8 @@ def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = Fa
         kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
         default = defaults.get(field.name, field.default)
         required = default is dataclasses.MISSING
-        shown = " (required)" if required else "" if default in (None, "", (), []) else f" (default: {default!r})"
+        shown = "" if default in (None, "", (), []) else f" (default: {default!r})"
+        shown = " (required)" if required else shown
         options = {"help": field.metadata["help"] + shown.replace("%", "%%"), "required": required and not lenient}
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
@@ -176,7 +183,7 @@ def run_command(argv: Sequence[str], **commands: tuple[Any, Callable[[Any], obje
             return print(f"commands, each with its own --help:\n{listing}")
         raise ValueError(f"give one of these commands:\n{listing}")
     config, function = commands[argv[0]]
-    function(config(**parse_flags(config, argv[1:], argv[0], getattr(config, "settle", dict))))
+    function(config(**parse_flags(config, argv[1:], argv[0], getattr(config, "resolve", dict))))
 
 
 @contextmanager
@@ -192,11 +199,12 @@ def program() -> Iterator[None]:
         is_fixable = isinstance(error, ValueError | OSError | FloatingPointError | KeyboardInterrupt)
         if os.environ.get("COOPER_TRACEBACK") or not (is_fixable or runtime.is_out_of_memory(error)):
             raise
+        notes = getattr(error, "__notes__", [])
         if isinstance(error, KeyboardInterrupt):
-            print("interrupted; what was saved is intact", file=sys.stderr)
-            sys.exit(130)
+            print("interrupted; what was saved is intact", *notes, sep="\n", file=sys.stderr)
+            sys.exit(128 + signal.SIGINT)
         message = (str(error) or repr(error)) if is_fixable else _out_of_memory(error.__cause__ or error)
-        message = "\n".join([message, *getattr(error, "__notes__", [])])
+        message = "\n".join([message, *notes])
         sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
     runtime.stop_processes()
 

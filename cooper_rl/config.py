@@ -5,16 +5,19 @@ The defaults of the method are those of the example that the authors released; d
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cooper_rl import cli, migrate, storage
-from cooper_rl.assistant.rewrites import REWRITE
+from cooper_rl import cli, migrate, runtime, storage
+from cooper_rl.assistant import rewrites
 from cooper_rl.cli import option
 from grpo import Objective, Sampling
 
 Values = dict[str, Any]
+
+
+# ---- Presets
 
 ASK_FOR_A_BOX = "{question}\nReason step by step, and put your final answer in \\boxed{}."
 ONE_GPU: Values = {
@@ -37,85 +40,78 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
     "rm_samples": 65000,
     "sample_batch": 384,  # holds a rank's 128 completions of 3,072 tokens
 }
-PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU}
+CPU: Values = {  # for questions with an answer of a few words
+    "policy": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "assistant": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "rm_base": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "stop": [". ", "\n"],  # one sentence
+    "max_new_tokens": 16,
+    "steps": 16,
+    "prompts_per_step": 8,
+    "group_size": 4,
+    "lr": 2e-5,
+    "warmup": 0,
+    "beta": 0.0,  # saves the ref_policy's forward pass
+    "rm_lr": 1e-4,
+    "rm_fit_lr": 1e-4,
+    "rm_samples": 512,
+    "rm_judge": False,  # an assistant this small fails the judge's check
+    "eval_share": 0.4,  # such files are small, and a tenth would be too few to measure on
+    "eval_problems": 64,
+    "eval_samples": 4,
+    "eval_every": 8,
+    "precision": "bf16" if runtime.has_fast_bf16() else "fp32",
+}
+PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU, "cpu": CPU}
+NEED_A_GPU = "paper", "one-gpu"
 
-GUARDS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25, "judge_settles": True}
-GUARDS_WITHOUT_REPLAY: Values = {"std_floor": 0.25, "mine_negatives": True, "level_weight": 1.0, "judge_settles": True}
+# What --guarded stands for. Replay needs labelled completions; without them, the BCE term takes its place.
+EXTENSIONS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25, "judge_settles": True}
+EXTENSIONS_WITHOUT_REPLAY: Values = EXTENSIONS | {"replay": 0, "level_weight": 1.0}
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 HARD: Values = {
-    "steps": 400,
-    "prompts_per_step": 32,  # small groups give stage 2 more pairs for the same cost
-    "group_size": 4,
+    "steps": 500,
+    "prompts_per_step": 32,
+    "group_size": 4,  # small groups give stage 2 more pairs for the same cost
     "max_new_tokens": 24,
-    "lr": 1.5e-4,
-    "rm_lr": 1.5e-3,  # ten times the policy's, as in the authors' example
+    "lr": 3e-4,
+    "rm_lr": 3e-3,  # ten times the policy's, as in the authors' example
     "eval_samples": 4,
     "eval_every": 50,
     "save_every": 50,
     "micro_batch_tokens": 4096,
     "sample_batch": 1024,
 }
-TASKS = {"hard": HARD, "blind-spot": HARD | {"guarded": True}}
+BLIND_SPOT: Values = HARD | {"steps": 400, "lr": 1.5e-4, "rm_lr": 1.5e-3, "guarded": True}
+TASKS = {"hard": HARD, "blind-spot": BLIND_SPOT}
 
-# What --resume lets change: these leave the objective and the data as they were.
-MAY_CHANGE = {"steps", "out", "save_every", "resume", "tensorboard", "eval_every", "preset", "allow_changed"}
+# What --resume lets change. These settings leave the objective and the data as they were.
+MAY_CHANGE = {"steps", "out", "name", "save_every", "resume", "tensorboard", "eval_every", "allow_changed"}
 MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_checkpointing"}
 
-
-def settle(given: Values) -> Values:
-    """The one place where flags become settings. What is given wins, and a resumed run keeps its own."""
-    if given.get("resume") and (saved := stored(given.get("out"))):
-        return {field.name: saved[field.name] for field in fields(Config) if field.name in saved} | given
-    values = _starting_point(given) | given
-    if values.get("lora"):
-        values = LORA | values
-    if values.get("guarded"):
-        has_labels = not values.get("policy") or values.get("rm_data") or not values.get("reward_model")
-        values = (GUARDS if has_labels else GUARDS_WITHOUT_REPLAY) | values
-        values["guarded"] = _any_guard(values)
-    return values
-
-
-def _starting_point(given: Values) -> Values:
-    if given.get("policy") or given.get("preset"):
-        if "task" in given:
-            raise ValueError("--task picks a built-in task: leave it out, or leave out --policy and --preset")
-        preset = PRESETS.get(given.get("preset", ""))
-        return {"assistant": (preset | given)["policy"]} | preset if preset else {}
-    means_to_continue = "task" not in given and ("rule" in given or given.keys() <= MAY_CHANGE | {"assistant"})
-    if given.get("resume") and given.get("out") and means_to_continue:
-        raise ValueError(f"{given['out']} holds no run to resume. To start one there, add --policy or --task")
-    if given.get("task", "hard") not in TASKS:
-        raise ValueError(f"--task must be one of {', '.join(TASKS)}")
-    return TASKS[given.get("task", "hard")]
-
-
-def _any_guard(values: Values) -> bool:
-    return any(values.get(name) for name in GUARDS | GUARDS_WITHOUT_REPLAY)
-
-
-def stored(out: str | Path | None) -> Values:
-    """The config.json of the run in `out`, in today's terms, or nothing."""
-    saved = storage.read_json(Path(out, "config.json")) if out else {}
-    return migrate.settings(saved) if "problems_sha256" in saved else {}  # a model's folder has a config.json too
+# ---- The settings
 
 
 @dataclass
-class Config(cli.Samples):
+class Config(cli.SamplingSettings):
     """Train a policy with Cooper. With no --policy, on the built-in task, which has its own defaults."""
 
     policy: str | None = option(None, "hub name or folder of a causal LM", heading="what to train")
-    reward: str = option("cooper", "co-trained RM, frozen RM, or the rule", choices=("cooper", "static", "rule"))
+    reward: str = option(
+        "cooper", "a retrained reward model (RM), a frozen RM, or the rule", choices=("cooper", "static", "rule")
+    )
     reward_model: str | None = option(None, "hub name or folder of a VerifyRM (default: train one first)")
     data: str | None = option(None, "training problems: a benchmark's name, a hub data set or a file")
     columns: str = option("", cli.COLUMNS_HELP)
     task: str = option("hard", "with no --policy, the built-in task: hard or blind-spot")
-    preset: str | None = option(None, "models and data for 8 large GPUs, or for one of 24 GB", choices=tuple(PRESETS))
+    preset: str | None = option(
+        None, "models and settings for 8 large GPUs, one of 24 GB, or a CPU", choices=tuple(PRESETS)
+    )
     seed: int = option(0, "random seed; also picks the built-in task's models", low=0)
 
-    steps: int = option(180, "rollouts to train on", low=1, heading="stage 1: policy optimization")
-    prompts_per_step: int = option(64, "questions per rollout, over all processes", low=1)
+    steps: int = option(180, "training steps", low=1, heading="stage 1: policy optimization")
+    prompts_per_step: int = option(64, "questions per step, over all processes", low=1)
     group_size: int = option(16, "completions per question", low=2)
     temperature: float = option(1.0, "sampling temperature", low=0.01)
     top_p: float = option(1.0, "nucleus size", low=0.001)
@@ -125,32 +121,44 @@ class Config(cli.Samples):
     warmup: int = option(20, "updates of linear warm-up", low=0)
     clip: float = option(0.2, "the ratio is clipped to 1 ± this", low=0)
     beta: float = option(0.001, "weight of the KL term", low=0)
-    updates_per_rollout: int = option(1, "optimizer steps on each rollout", low=1)
+    updates_per_rollout: int = option(1, "optimizer steps on each batch of completions", low=1)
     threshold: bool = option(False, "round the RM's score to 0 or 1")
     plain_update: bool = option(False, "train with grpo.plain_update, one completion at a time")
 
     rm_lr: float = option(1e-5, "the RM's learning rate", low=0, heading="stage 2: reward model optimization")
     rm_grad_clip: float = option(1.0, "largest norm of the RM's gradient", low=0.001)
-    assistant: str | None = option(None, "writes negatives: a model, or an OpenAI-compatible URL[#model]")
-    rewrite_prompt: str = option(REWRITE, "its prompt, with {completion} and perhaps {question} and {reference}")
+    negatives: str | None = option(
+        None,
+        "the source of negatives: the assistant LLM, the number editor, or the policy's own wrong completions "
+        "(default: the assistant if there is one, and else the editor)",
+        choices=("assistant", "editor", "policy"),
+    )
+    garble: bool = option(True, "have the number editor also shuffle some words of its negatives")
+    assistant: str | None = option(
+        None, "the LLM that writes negatives and judges: a model, or an OpenAI-compatible URL[#model]"
+    )
+    rewrite_prompt: str = option(
+        rewrites.PROMPT, "the request for a negative, with {completion} and perhaps {question} and {reference}"
+    )
 
     rm_base: str | None = option(
         None, "model to fit (default: the policy)", heading="with no --reward-model: fitting one"
     )
     rm_data: str | None = option(None, "labelled completions to train that RM on, and to replay (default: sampled)")
     rm_samples: int = option(8192, "completions to sample and label, with no --rm-data", low=2)
-    rm_judge: bool = option(True, "have the assistant judge them beside the rule, which is slow on a CPU")
+    rm_judge: bool = option(True, "have the assistant judge those completions beside the rule; slow on a CPU")
     rm_fit_epochs: int = option(3, "passes over the labelled completions", low=1)
     rm_fit_lr: float = option(2e-5, "peak learning rate of those passes", low=0)
 
-    guarded: bool = option(False, "switch on the guards of docs/hacking.md", heading="our additions to the paper")
-    std_floor: float = option(0.0, "least deviation to divide advantages by", low=0)
-    mine_negatives: bool = option(False, "also train the RM against the wrong rollouts that it likes best")
-    level_weight: float = option(0.0, "weight of a cross-entropy term beside the pairwise loss", low=0)
+    guarded: bool = option(False, "switch on the extensions of docs/hacking.md", heading="our extensions")
+    std_floor: float = option(0.0, "divide advantages by a standard deviation of at least this", low=0)
+    mine_negatives: bool = option(False, "also use each group's highest-reward wrong completion as a negative")
+    level_weight: float = option(0.0, "weight of a binary cross-entropy term beside the contrastive loss", low=0)
     replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
     judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
 
-    eval_data: str | None = option(None, "held-out problems (default: a tenth of --data)", heading="measuring")
+    eval_data: str | None = option(None, "held-out problems (default: a share of --data)", heading="measuring")
+    eval_share: float = option(0.1, "that share; a question's hash decides whether it is held out", low=0.001)
     eval_problems: int = option(256, "most held-out problems to use", low=1)
     eval_samples: int = option(8, "completions per held-out problem", low=1)
     eval_every: int = option(20, "steps between evaluations", low=1)
@@ -158,6 +166,7 @@ class Config(cli.Samples):
     eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
 
     out: str | None = option(None, "the run's folder (default: a new one under runs/)", heading="running")
+    name: str | None = option(None, "the run's name in `eval.py compare`, which groups runs by it")
     save_every: int = option(20, "steps between checkpoints", low=1)
     resume: bool = option(False, "continue the run in --out, or start it if there is none")
     allow_changed: list[str] = option((), "with --resume: inputs that may differ from the run's, such as rule")
@@ -165,10 +174,22 @@ class Config(cli.Samples):
 
     precision: str = cli.precision_option()
     micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)
-    sample_batch: int = option(256, "completions in flight per process", low=1)
+    sample_batch: int = option(256, "completions that each process samples at once", low=1)
     sampler: str = cli.sampler_option()
     activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
     lora: int = option(0, cli.LORA_HELP, low=0)
+
+    @property
+    def negative_source(self) -> str | None:
+        """Where stage 2 gets its negatives; None if there is no stage 2."""
+        if self.reward != "cooper":
+            return None
+        return self.negatives or ("assistant" if self.assistant else "editor")
+
+    @property
+    def needs_labels(self) -> bool:
+        """Does the run need labelled completions, to fit its RM on or to replay?"""
+        return (self.reward != "rule" and not self.reward_model) or (self.reward == "cooper" and self.replay > 0)
 
     def sampling(self) -> Sampling:
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch)
@@ -178,14 +199,18 @@ class Config(cli.Samples):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.guarded and not _any_guard(vars(self))) or (self.preset and not self.policy):
+        if (self.guarded and not _has_an_extension(vars(self))) or (self.preset and not self.policy):
             raise ValueError("`guarded` and `preset` stand for other settings: make this Config with config.parse")
         if "{completion}" not in self.rewrite_prompt:
             raise ValueError("--rewrite-prompt must hold {completion}, where the text to rewrite goes")
+        if self.negative_source == "assistant" and not self.assistant:
+            raise ValueError("--negatives assistant needs an --assistant")
+        if self.eval_share >= 1:
+            raise ValueError("--eval-share must be under 1, or nothing is left to train on")
         if self.data and not self.policy:
             raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
         if self.policy and not self.data:
-            raise ValueError("--policy needs problems to train on: add --data, such as --data gsm8k")
+            raise ValueError("the policy needs problems to train on: add --data, with a file or a name such as gsm8k")
         if self.resume and not self.out:
             raise ValueError("--resume needs --out, the folder of the run")
         for name, package in ("tensorboard", "tensorboard"), ("lora", "peft"):
@@ -193,28 +218,104 @@ class Config(cli.Samples):
                 raise ValueError(f"--{name} needs a package: pip install {package}")
 
 
+# ---- From flags to settings
+
+
 def parse(argv: Sequence[str]) -> Config:
-    return Config(**cli.parse_flags(Config, argv, settle=settle))
+    return Config(**cli.parse_flags(Config, argv, resolve=resolve))
+
+
+def resolve(given: Values) -> Values:
+    """The one place where flags become settings. A flag that is given wins, and a resumed run keeps its settings."""
+    if given.get("resume") and (saved := read_stored(given.get("out"))):
+        for name in given.keys() & {"guarded", "preset"}:  # these stand for other settings
+            if given[name] != saved[name]:
+                change = f"{cli.flag(name)} (was {saved[name]!r}, now {given[name]!r})"
+                raise ValueError(f"cannot resume {given['out']} with other settings: {change}")
+        return {field.name: saved[field.name] for field in fields(Config)} | given
+    values = _preset_or_task(given) | given
+    if values.get("lora"):
+        values = LORA | values
+    if values.get("guarded"):
+        has_labels = not values.get("policy") or values.get("rm_data") or not values.get("reward_model")
+        values = (EXTENSIONS if has_labels else EXTENSIONS_WITHOUT_REPLAY) | values
+        values["guarded"] = _has_an_extension(values)
+    return values
+
+
+def _preset_or_task(given: Values) -> Values:
+    if given.get("policy") or given.get("preset"):
+        if "task" in given:
+            raise ValueError("--task picks a built-in task: leave it out, or leave out --policy and --preset")
+        preset = PRESETS.get(given.get("preset", ""))
+        return {"assistant": (preset | given)["policy"]} | preset if preset else {}
+    # With a mistyped --out, a command that was meant to resume a run must not start the built-in task.
+    means_to_continue = "task" not in given and ("rule" in given or given.keys() <= MAY_CHANGE | {"assistant"})
+    if given.get("resume") and given.get("out") and means_to_continue:
+        raise ValueError(f"{given['out']} holds no run to resume. To start one there, add --policy or --task")
+    if given.get("task", "hard") not in TASKS:
+        raise ValueError(f"--task must be one of {', '.join(TASKS)}")
+    return TASKS[given.get("task", "hard")]
+
+
+def _has_an_extension(values: Values) -> bool:
+    return any(values.get(name) for name in EXTENSIONS_WITHOUT_REPLAY)
+
+
+def read_stored(out: str | Path | None) -> Values:
+    """The config.json of the run in `out`, in today's terms; empty if there is no run.
+
+    A setting that the run lacks takes its default, so a new flag leaves earlier runs readable.
+    """
+    saved = storage.read_json(Path(out, "config.json")) if out else {}
+    is_a_run = "problems_sha256" in saved  # a model's folder has a config.json too
+    return asdict(Config()) | migrate.settings(saved) if is_a_run else {}
+
+
+def from_stored(saved: Values) -> Config:
+    return Config(**{field.name: saved[field.name] for field in fields(Config)})
+
+
+# ---- What the settings amount to
+
+
+def unused(c: Config) -> set[str]:
+    """The settings that have no effect under the others."""
+    names = {"task"} if c.policy else set()
+    if c.reward != "cooper":
+        names |= {"rm_lr", "rm_grad_clip", "negatives", "mine_negatives", "level_weight", "replay"}
+    if c.negative_source != "assistant":
+        names.add("rewrite_prompt")
+    if c.negative_source != "editor":
+        names.add("garble")
+    if c.reward == "rule" or c.reward_model or not (c.policy or c.rm_base):  # the run fits no RM
+        names |= {"rm_base", "rm_fit_epochs", "rm_fit_lr"}
+    if c.eval_data or not c.policy:
+        names.add("eval_share")
+    return names
 
 
 def departures(c: Config) -> list[str]:
     """Where this run differs from the paper's method, and from the settings of the authors' released example."""
-    ours = ["std_floor", "lora"] + ["judge_settles"] * bool(c.assistant)
+    extensions = ["std_floor", "lora"] + ["judge_settles"] * bool(c.assistant)
     settings = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
     settings += ["clip", "beta", "updates_per_rollout", "threshold"]
     if c.reward == "cooper":
-        ours += ["replay", "mine_negatives", "level_weight"]
+        extensions += ["replay", "mine_negatives", "level_weight"]
         settings += ["rm_lr", "rm_grad_clip"]
     found = []
-    for name in ours + settings:
+    for name in extensions + settings:
         value, usual = getattr(c, name), getattr(Config, name)
         if value != usual:
-            remark = "not in the paper" if name in ours else f"the authors' example: {usual}"
+            remark = "not in the paper" if name in extensions else f"the authors' example: {usual}"
             found.append(f"{cli.flag(name)} {value} ({remark})")
     if c.clip != Config.clip and c.updates_per_rollout == 1:
         found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
     if c.judge_settles and not c.assistant:
         found.append("--judge-settles does nothing here, since there is no --assistant to judge")
-    if c.reward == "cooper" and not c.assistant:
-        found.append("no --assistant: negatives come from assistant.corrupt, which changes numbers and garbles words")
+    if c.negative_source == "editor":
+        garbling = " and garbling words" if c.garble else ""
+        found.append(f"negatives come from editing numbers{garbling}, not from an assistant LLM (not in the paper)")
+    if c.negative_source == "policy":
+        found.append("negatives are the policy's own wrong completions (not in the paper)")
     return found

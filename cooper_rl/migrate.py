@@ -5,7 +5,8 @@
     3   keeps a copy of its rows, and hashes its rules' source
     4   keeps its held-out completions in place of those hashes, and a built-in task's files
 
-Resuming a run turns it into the latest. Checkpoints have had one format.
+Resuming a run turns it into the latest format. A setting that was added within format 4 is optional, and its default
+is what earlier runs did. Checkpoints have had only one format.
 """
 
 import hashlib
@@ -14,18 +15,15 @@ import math
 import os
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import verifier
-from cooper_rl import runtime, storage, toy
-from cooper_rl.data import cells
-from cooper_rl.data import columns as layouts
-from cooper_rl.data import files as readers
-from cooper_rl.data import problems as data
-from cooper_rl.data.problems import Problem
+from cooper_rl import data, runtime, storage, toy
+from cooper_rl.data import Problem, cells, columns, files
+from cooper_rl.rules import Rule
 
 RUN_FORMAT = 4
 Values = dict[str, Any]
@@ -40,8 +38,11 @@ _BEFORE["rewrite_prompt"] = (
     "believable one. Change as little as you can. Write out the full changed text, and nothing else."
 )
 _TASK_VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "hard": "2"}
-_QUESTION = ["question problem problem_statement", "prompt", "input query instruction"]
-_REFERENCE = ["reference reference_answer final_answer ground_truth reward_model", "answer target gold", "solution"]
+# The columns that formats 1 and 2 looked for, in order of preference.
+_COLUMNS = {
+    "question": "question problem problem_statement prompt input query instruction".split(),
+    "reference": "reference reference_answer final_answer ground_truth reward_model answer target gold solution".split(),
+}
 
 
 def settings(saved: Values) -> Values:
@@ -80,19 +81,23 @@ def upgraded(saved: Values, last_step: int) -> Values:
     return kept | {"rule_since": last_step + 1}
 
 
-def tolerated(saved: Values, rule: verifier.Rule, verdicts: int) -> int:
-    """How many stored verdicts may differ. The maths rule has been corrected, and before format 3 may not have run."""
-    if saved["run_format"] == RUN_FORMAT or rule is not verifier.check:
+def tolerated(saved: Values, rule: Rule, verdicts: int) -> int:
+    """How many of a run's stored verdicts may differ from today's, in formats 1 to 3.
+
+    The maths rule has been corrected since. Formats 1 and 2 do not say whether a program gave the run another rule,
+    so there a difference in over a quarter of the verdicts is taken as a sign of that.
+    """
+    if saved["run_format"] == RUN_FORMAT or not rule.is_maths:
         return 0
     return verdicts if saved.get("rule_sha256") == "maths" else verdicts // 4
 
 
-def grader_was_edited(saved: Values, grade: verifier.Rule) -> bool:
+def grader_was_edited(saved: Values, grade: Rule) -> bool:
     """Format 3 hashed the file of --eval-rule, with the neighbours that it imports. The project's own may differ."""
-    scope = getattr(getattr(grade, "users_function", None), "__globals__", {})
+    scope = getattr(grade.function, "__globals__", {})
     own = Path(scope.get("__file__", __file__))
     is_ours = own.is_relative_to(Path(__file__).resolve().parent.parent) and own.parent.name in ("bench", "examples")
-    if "eval_rule_sha256" not in saved or saved["eval_rule"] == toy.TRUTH or is_ours:
+    if grade.is_maths or "eval_rule_sha256" not in saved or saved["eval_rule"] == toy.TRUTH or is_ours:
         return False
     imported = {getattr(inspect.getmodule(value), "__file__", None) for value in scope.values()}
     files = {own} | {Path(file) for file in imported if file and Path(file).parent == own.parent}
@@ -100,6 +105,7 @@ def grader_was_edited(saved: Values, grade: verifier.Rule) -> bool:
 
 
 def lacks_its_rows(saved: Values) -> bool:
+    """Formats 1 and 2 kept no copy of their problems."""
     return saved.get("run_format", RUN_FORMAT) < 3
 
 
@@ -119,7 +125,9 @@ def problems(saved: Values, c: Any, maths: bool, fits: Callable[[Problem], bool]
     with suppress(ValueError):
         references = [p.reference for p in data.load_problems(c.data, c.columns, "train", maths=False)]
         is_plain = Path(c.data).is_file() and not any("box" in text or "nswer" in text for text in references)
-        if is_plain and found[0] == found[-1] and not failure:  # any release reads it so, and the hash can tell
+        if (
+            is_plain and found[0] == found[-1] and not failure
+        ):  # every release reads such a file alike, so it has changed
             return found[0]
     runtime.say("note: this run's format cannot show whether its problems have changed")
     c.allow_changed = [*c.allow_changed, "data"]
@@ -127,6 +135,8 @@ def problems(saved: Values, c: Any, maths: bool, fits: Callable[[Problem], bool]
 
 
 def _split(saved: Values, c: Any, read: Callable[..., list[Problem]]) -> list[list[Problem]]:
+    """Training and held-out problems, as formats 1 and 2 divided them: by position, with a fixed seed."""
+
     def distinct(rows: list[Problem]) -> list[Problem]:
         return rows if saved["run_format"] == 1 else list({p.question: p for p in rows}.values())
 
@@ -141,17 +151,20 @@ def _split(saved: Values, c: Any, read: Callable[..., list[Problem]]) -> list[li
     return [[p for p in every if p.question not in unseen], distinct(held_out)]
 
 
-def _bare_cells(source: str, columns: str, split: str, maths: bool) -> list[Problem]:
-    named = {} if source in readers.BENCHMARKS else layouts.pairs(columns)
-    wanted = {"question": [*map(str.split, _QUESTION)], "reference": [*map(str.split, _REFERENCE)]}
-    wanted |= {role: [[readers.plain(name)]] for role, name in named.items() if role in wanted}
+def _bare_cells(source: str, flag: str, split: str, maths: bool) -> list[Problem]:
+    """The problems as formats 1 and 2 read them: one cell for the question, and one for the reference."""
+    given = {} if source in files.BENCHMARKS else columns.parse(flag)
+    wanted = [[columns.plain(given[role])] if role in given else names for role, names in _COLUMNS.items()]
+
+    def pick(names: Iterable[str]) -> list[str]:
+        present = {columns.plain(name): name for name in names}
+        return [name for usual in wanted for name in [present[each] for each in usual if each in present][:1]]
+
     found = []
-    for place, record in readers.records(source, wanted, split):
-        names = {
-            role: readers.matching(list(record), t) if isinstance(record, dict) else [] for role, t in wanted.items()
-        }
-        if not all(names.values()):
+    for place, record in files.records(source, split, lambda header: len(pick(header)) == len(wanted)):
+        if not isinstance(record, dict) or len(names := pick(record)) < len(wanted):
             raise ValueError(f"{source}, {place}: no question or no reference")
-        question, reference = (cells.tidy(cells.as_text(record[name]), role) for role, (name, *_) in names.items())
+        question = cells.tidy(cells.as_text(record[names[0]]), record)
+        reference = cells.tidy(cells.as_reference(record[names[1]], True, "all"), record, is_reference=True)
         found.append(Problem(question, verifier.reference_answer(reference) if maths else reference))
     return found

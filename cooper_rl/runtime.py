@@ -1,14 +1,13 @@
-"""What the paper leaves out: processes, the device and the optimizer.
+"""Processes and the device.
 
-Everything distributed here does nothing on one process. There is no DDP wrapper, because the
-fused loss never calls the model's own forward. Each rank divides its loss by the count over all
-ranks, and `Learner.step` sums the gradients, so a rank with no work simply adds zeros.
+Under torchrun, every process (rank) holds whole models and takes a share of each batch. With one process, the functions
+here that communicate do nothing. There is no DDP wrapper, because the fused loss never calls the model's own forward.
+Instead, each rank divides its loss by a count over all ranks, and the optimizer sums the gradients. A rank with no
+work adds zeros.
 """
 
 import gc
 import importlib
-import itertools
-import math
 import os
 import random
 import re
@@ -18,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,8 +26,6 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 R = TypeVar("R")
-ADAM_KEYS = "step", "exp_avg", "exp_avg_sq"
-MAX_SKIPS_IN_A_ROW = 5
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
 
 # cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
@@ -45,17 +42,17 @@ def start_processes() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
     if launched_with_others() and not dist.is_initialized():
-        # Imported later, this would hold the group in default arguments, and `stop_processes` could not free it.
+        # If imported later, this module would keep the process group alive, and `stop_processes` could not free it.
         importlib.import_module("torch.distributed.optim")
         store, my_rank, size = next(dist.rendezvous("env://", timeout=GROUP_TIMEOUT))
-        # torchrun keeps its store over restarts; without a prefix we would dial dead ranks.
+        # torchrun keeps its store over restarts. Without a prefix, a new rank would connect to a dead one.
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=my_rank, world_size=size, timeout=GROUP_TIMEOUT)
 
 
 def stop_processes() -> None:
-    """Free the group, which ends gloo's threads. One that is still at work when Python exits aborts the process."""
+    """Free the process group. That ends gloo's threads, which can otherwise abort the process as Python exits."""
     if dist.is_initialized():
         dist.barrier()
         gc.collect()  # a finished run's optimizers hold the group
@@ -97,7 +94,7 @@ def totals(stats: dict[str, float]) -> dict[str, float]:
 
 
 def together(work: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
-    """`work(items)`, for the same items on every rank. Each rank does its share, and all get all, in order."""
+    """`work(items)`, for the same items on every rank. The ranks share the work, and each gets all results."""
     with failing_together():
         mine = list(zip(my_share(range(len(items))), work(my_share(items)), strict=True))
     return [result for _, result in sorted(gather(mine), key=lambda pair: pair[0])]
@@ -105,7 +102,7 @@ def together(work: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """For work that the ranks do apart: if one meets an error, all raise it, and none is left waiting."""
+    """For work that the ranks do separately: if one rank meets an error, all raise it, so that none waits."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -127,16 +124,24 @@ def on_main(action: Callable[[], T]) -> T:
     return gather(outcome)[0]
 
 
-def say(message: str) -> None:
+def say(message: str, file: TextIO | None = None) -> None:
     """Print on rank 0. The message may quote a model or a file, so terminal escapes are spelled out."""
+    file = file or sys.stdout
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], message))
-        sys.stdout.flush()
+        controls = r"[\0-\x08\x0b-\x1f\x7f-\x9f]"  # all but tab and newline
+        tqdm.write(re.sub(controls, lambda control: ascii(control[0])[1:-1], message), file)
+        file.flush()
+
+
+def note(message: str) -> None:
+    """Print a remark that is no part of a command's result."""
+    say(f"note: {message}", sys.stderr)
 
 
 def progress(items: Iterable[T], label: str, **options: Any) -> tqdm:
     quiet = os.environ.get("RANK", "0") != "0"
-    return tqdm(items, label, disable=quiet, mininterval=0.1 if sys.stderr.isatty() else 5, **options)
+    seconds_between_updates = 0.1 if sys.stderr.isatty() else 5  # a log file needs fewer lines
+    return tqdm(items, label, disable=quiet, mininterval=seconds_between_updates, **options)
 
 
 def rng(*key: object) -> random.Random:
@@ -145,23 +150,41 @@ def rng(*key: object) -> random.Random:
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Catch SIGTERM and Ctrl-C. Yields a function that asks all ranks whether any got one. A second Ctrl-C exits."""
-    got: list[int] = []
+def handling(signals: Sequence[signal.Signals], handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    """Handle these signals within the block. Python allows that only on the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in signals if is_main}
+    try:
+        yield
+    finally:
+        for number, usual in before.items():
+            signal.signal(number, usual)
 
-    def note(number: int, _frame: Any) -> None:
-        if number == signal.SIGINT and number in got:
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Defer SIGTERM and Ctrl-C. Yields a function that asks whether any rank got one. A second Ctrl-C exits."""
+    received: list[int] = []
+
+    def defer(number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        got.append(number)
+        received.append(number)
         os.write(2, b"\nstopping after this step; another Ctrl-C exits now, without saving it\n")
 
-    signals = [signal.SIGTERM, signal.SIGINT] if threading.current_thread() is threading.main_thread() else []
-    before = [signal.signal(s, note) for s in signals]
+    with handling([signal.SIGTERM, signal.SIGINT], defer):
+        yield lambda: total(len(received)) > 0
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Let torch use so many CPU threads within the block."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
-        yield lambda: total(len(got)) > 0
+        yield
     finally:
-        for s, handler in zip(signals, before, strict=True):
-            signal.signal(s, handler)
+        torch.set_num_threads(usual)
 
 
 # ---- The device
@@ -177,12 +200,28 @@ def device() -> torch.device:
 
 
 def compute_dtype(precision: str = "auto") -> torch.dtype:
-    """What matmuls run in under this --precision."""
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    """The dtype of matmuls under this --precision."""
+    has_bf16 = torch.cuda.is_available() and has_fast_bf16()
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
 
 
+def has_fast_bf16() -> bool:
+    """Does the device have bf16 matmuls in hardware? Emulated ones are slower than fp32."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def memory() -> int:
+    """The device's memory in bytes: the GPU's, or else the machine's."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(device()).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def token_budget(given: int | None) -> int:
+    """Tokens per micro-batch."""
     return given or (2048 if torch.cuda.is_available() else 512)
 
 
@@ -192,76 +231,3 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0] or type(error).__name__
-
-
-# ---- The optimizer
-
-
-class Learner:
-    """AdamW with the interface of a torch optimizer. It adds warm-up and clipping, and shards its state over ranks."""
-
-    def __init__(
-        self, model: torch.nn.Module, lr: float, warmup: int = 0, weight_decay: float = 0.01, clip: float = 1.0
-    ) -> None:
-        self.model, self.warmup, self.clip = model, warmup, clip
-        self.param_groups = [{"lr": lr}]
-        self.norms: list[float] = []  # of each step's gradient, before clipping
-        self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
-        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.parameters = list(self.trained.values())
-        options: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "fused": True}
-        self.optimizer: Any
-        if world_size() == 1:
-            self.optimizer = self.my_shard = torch.optim.AdamW(self.parameters, **options)
-        else:
-            from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
-
-            for p in self.parameters:
-                dist.broadcast(p.data, 0)
-            self.optimizer = ZeroRedundancyOptimizer(self.parameters, torch.optim.AdamW, **options)
-            self.my_shard = self.optimizer.optim
-
-    def step(self) -> None:
-        """Sum the gradients over the ranks, and apply them unless they are not finite."""
-        for p in self.parameters:
-            if p.grad is None:
-                p.grad = torch.zeros_like(p)
-            if world_size() > 1:
-                dist.all_reduce(p.grad)
-        self.norms.append(torch.nn.utils.clip_grad_norm_(self.parameters, self.clip).item())
-        if math.isfinite(self.norms[-1]):
-            self.counts["updates"] += 1
-            self.counts["skipped_in_a_row"] = 0
-            warmed_up = min(1, self.counts["updates"] / max(self.warmup, 1))
-            self.optimizer.param_groups[0]["lr"] = self.param_groups[0]["lr"] * warmed_up
-            self.optimizer.step()
-        else:
-            self.counts["skipped"] += 1
-            self.counts["skipped_in_a_row"] += 1
-            say("warning: skipped an update whose gradient was not finite")
-        if self.counts["skipped_in_a_row"] >= MAX_SKIPS_IN_A_ROW:
-            raise FloatingPointError(f"{MAX_SKIPS_IN_A_ROW} non-finite updates in a row: lower the learning rate")
-
-    def zero_grad(self) -> None:
-        self.model.zero_grad()
-
-    def optimizer_state(self) -> dict[str, Tensor]:
-        """All ranks' AdamW state, on rank 0's CPU. Any number of ranks can load it."""
-        owners = dict(gather([(name, rank()) for name, p in self.trained.items() if self.my_shard.state.get(p)]))
-        state = {}
-        for name, key in itertools.product(owners, ADAM_KEYS):
-            p = self.trained[name]
-            if owners[name] == rank() == 0:
-                state[f"{name}:{key}"] = self.my_shard.state[p][key].cpu().contiguous()
-            elif owners[name] == rank():
-                dist.send(self.my_shard.state[p][key].cpu().contiguous(), 0)
-            elif rank() == 0:
-                state[f"{name}:{key}"] = torch.empty(() if key == "step" else p.shape)
-                dist.recv(state[f"{name}:{key}"], owners[name])
-        return state
-
-    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
-        mine = set(self.my_shard.param_groups[0]["params"])
-        for name, p in self.trained.items():
-            if p in mine and f"{name}:step" in state:
-                self.my_shard.state[p] = {key: state[f"{name}:{key}"].to(p.device, copy=True) for key in ADAM_KEYS}

@@ -1,16 +1,18 @@
 """Checkpoints, exported models and logs. A kill leaves none half written, and loading one cannot run code."""
 
 import copy
+import dataclasses
 import hashlib
 import json
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,10 +20,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, load_model, save_file
 
 from cooper_rl import runtime
-from cooper_rl.runtime import Learner
-from verify_rm import Example
+from verify_rm import TEMPLATE, Example
 
 CHECKPOINT_FORMAT = 1
+KEPT_CHECKPOINTS = 2
+REWARD_MODEL_CARD = f"""# A reference-based reward model (VerifyRM)
+
+This is a sequence classifier with one label. The reward is the sigmoid of its logit. Its input is these three lines,
+with no chat template:
+
+```
+{TEMPLATE.format("QUESTION", "REFERENCE ANSWER", "COMPLETION")}
+```
+
+`verify_rm.RewardModel.load(folder).score(examples)` builds that input, and cuts the middle out of texts that are too
+long. Plain truncation would remove the completion's final answer.
+"""
 
 # ---- Folders
 
@@ -84,13 +98,26 @@ def check_writable(folder: Path) -> None:
 
 @contextmanager
 def locked(lock: Path, what: Path) -> Iterator[None]:
-    """Be the only writer of `what`. The system frees the lock if we are killed."""
+    """Be the only writer of `what`. The system frees the lock if the process is killed."""
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"another run is writing to {what}") from None
     with held:
         yield
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Be the only writer of a file that is new or empty."""
+    refuse_to_overwrite(path)
+    with locked(_lock_beside(path), path):
+        refuse_to_overwrite(path)  # another command may have finished it in between
+        yield
+
+
+def _lock_beside(path: Path) -> Path:
+    return path.resolve().with_name(f".{path.resolve().name}.lock")
 
 
 # ---- Models
@@ -100,14 +127,32 @@ def export(model: Any, tokenizer: Any, path: Path, notes: dict[str, Any] | None 
     """Write an ordinary `from_pretrained` folder, with any adapters merged in."""
     with atomic_folder(path) as folder:
         (merged(model) if hasattr(model, "peft_config") else model).save_pretrained(folder)
+        if model.can_generate():
+            _save_stop_tokens(model.generation_config, tokenizer, folder)
+        else:
+            (folder / "README.md").write_text(REWARD_MODEL_CARD)
         tokenizer.save_pretrained(folder)
         if notes:
             (folder / "notes.json").write_text(json.dumps(notes))
 
 
+def _save_stop_tokens(settings: Any, tokenizer: Any, folder: Path) -> None:
+    """Training stops at the tokenizer's end token too, so `generate` must."""
+    listed = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in listed:
+        settings = copy.deepcopy(settings)
+        settings.eos_token_id = [token for token in [*listed, tokenizer.eos_token_id] if token is not None]
+        settings.save_pretrained(folder)
+
+
+def trained_questions(model: str | None) -> set[str]:
+    """The hashes of the questions that a model was trained on, as far as its folder records them."""
+    return set(read_json(Path(model, "notes.json")).get("questions", [])) if model else set()
+
+
 @torch.no_grad()
 def merged(model: Any) -> Any:
-    """A copy on the CPU with no adapters. It is fp32, since bf16 would round away much of what they learnt."""
+    """A CPU copy with LoRA merged in. It is fp32, since bf16 would round away much of what the adapters learnt."""
     weights = {name: t.cpu().float() for name, t in model.state_dict().items() if ".lora_" not in name}
     weights = {name.replace(".base_layer", ""): t for name, t in weights.items()}
     for name, layer in model.named_modules():
@@ -126,29 +171,41 @@ def merged(model: Any) -> Any:
 # ---- Checkpoints
 
 
+class Trainable(Protocol):
+    """What a checkpoint needs of `models.Optimizer`."""
+
+    model: torch.nn.Module
+    trained: dict[str, Any]  # the parameters that are not frozen, by name
+    counts: dict[str, int]
+
+    def optimizer_state(self) -> dict[str, torch.Tensor]: ...
+
+    def load_optimizer_state(self, state: dict[str, torch.Tensor]) -> None: ...
+
+
 def checkpoints(out: Path) -> list[Path]:
     return sorted(out.glob("checkpoints/step-*"))
 
 
-def save_checkpoint(out: Path, step: int, learners: dict[str, Learner]) -> None:
-    """Keep this and the one before. Data order and random state follow from the seed and `step`."""
-    moments = {name: learner.optimizer_state() for name, learner in learners.items()}
-    counts = {name: learner.counts for name, learner in learners.items()}
+def save_checkpoint(out: Path, step: int, optimizers: Mapping[str, Trainable]) -> None:
+    """Save weights and optimizers. The data order and random state follow from the seed and `step`."""
+    moments = {name: optimizer.optimizer_state() for name, optimizer in optimizers.items()}
+    counts = {name: optimizer.counts for name, optimizer in optimizers.items()}
 
     def write() -> None:
         with atomic_folder(out / "checkpoints" / f"step-{step:08d}") as folder:
-            for name, learner in learners.items():
-                weights = {key: p.detach().cpu().contiguous() for key, p in learner.trained.items()}
+            for name, optimizer in optimizers.items():
+                weights = {key: p.detach().cpu().contiguous() for key, p in optimizer.trained.items()}
                 save_file(weights, folder / f"{name}.safetensors")
                 save_file(moments[name], folder / f"{name}.optimizer.safetensors")
             (folder / "state.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT, "step": step} | counts))
-        for old in checkpoints(out)[:-2]:
+        for old in checkpoints(out)[:-KEPT_CHECKPOINTS]:
             remove_folder(old)
 
     runtime.on_main(write)
 
 
-def load_checkpoint(out: Path, learners: dict[str, Learner]) -> int:
+def load_checkpoint(out: Path, optimizers: Mapping[str, Trainable]) -> int:
     """Restore the newest checkpoint and return its step, or 0 if there is none."""
     folder = runtime.on_main(lambda: max(checkpoints(out), default=None))
     if folder is None:
@@ -157,12 +214,12 @@ def load_checkpoint(out: Path, learners: dict[str, Learner]) -> int:
         state = json.loads((folder / "state.json").read_text())
         if state["format"] != CHECKPOINT_FORMAT:
             raise ValueError(f"it has format {state['format']}, and this version reads {CHECKPOINT_FORMAT}")
-        for name, learner in learners.items():
-            missing, unexpected = load_model(learner.model, folder / f"{name}.safetensors", strict=False)
-            if unexpected or learner.trained.keys() & missing:
+        for name, optimizer in optimizers.items():
+            missing, unexpected = load_model(optimizer.model, folder / f"{name}.safetensors", strict=False)
+            if unexpected or optimizer.trained.keys() & missing:
                 raise ValueError(f"its {name} is another kind of model")
-            learner.load_optimizer_state(load_file(folder / f"{name}.optimizer.safetensors"))
-            learner.counts = state[name]
+            optimizer.load_optimizer_state(load_file(folder / f"{name}.optimizer.safetensors"))
+            optimizer.counts = state[name]
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         advice = "Every node must see it; if it is damaged, move it away to use the one before"
         raise ValueError(f"cannot load {folder}: {runtime.first_line(error)}. {advice}") from error
@@ -195,9 +252,14 @@ def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as file:
         for row in rows:
             finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-            file.write(json.dumps(finite) + "\n")
+            file.write(json.dumps(finite, default=_as_json) + "\n")
         file.flush()
         os.fsync(file.fileno())
+
+
+def _as_json(value: Any) -> Any:
+    """For cells of a user's file that JSON has no type for, such as a Decimal or a date."""
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -206,7 +268,7 @@ def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def mend_last_line(path: Path) -> None:
-    """Before appending to a log of ours: end its last line if that is whole, and else cut off what a kill left."""
+    """Before appending to a log: add a missing newline, or remove a last line that a kill cut short."""
     content = path.read_bytes() if path.exists() else b""
     if last := content.rpartition(b"\n")[2]:
         with path.open("ab") as file:
@@ -219,11 +281,14 @@ def mend_last_line(path: Path) -> None:
 
 @contextmanager
 def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[None]:
-    """Be the only writer of logs that are new, or were begun with these very settings, which lie beside the first."""
+    """Be the only writer of these logs. Each must be new, or have been begun with the same settings.
+
+    The settings are kept in a file beside the first log. `key` is a field that every row of these logs has.
+    """
     first = logs[0].resolve()
     beside = first.with_name(f"{first.name}.settings.json")
     check_writable(first.parent)
-    with locked(first.with_name(f".{first.name}.lock"), logs[0]):
+    with locked(_lock_beside(first), logs[0]):
         saved, settings = read_json(beside), json.loads(json.dumps(settings))
         if beside.exists() and "cooper_command" not in saved:
             raise FileExistsError(f"{beside} holds something else: choose another --out")
@@ -238,11 +303,14 @@ def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[
 
 
 def _starts_as_ours(log: Path, key: str) -> bool:
-    """Our rows have this key. A user may have put another file in the place of ours, and left the settings."""
+    """Does the first row have this key? A user may have replaced the log, and left its settings file behind."""
     with log.open("rb") as file:
         line = file.readline()
     is_torn = line.startswith(b'{"') and not line.endswith((b"\n", b"}"))
     return is_torn or f'"{key}": '.encode() in line
+
+
+# ---- Small files and hashes
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -252,9 +320,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def digest(rows: Sequence[Any]) -> str:
-    systems = "".join(ascii(row.system) for row in rows if getattr(row, "system", ""))
-    return hashlib.sha256((ascii(rows) + systems).encode()).hexdigest()
+def digest(items: Sequence[Any]) -> str:
+    """A hash of problems, examples or plain values. Stored runs hold these hashes, so the hashed text is fixed."""
+
+    def spelled(item: Any) -> str:
+        if not dataclasses.is_dataclass(item):
+            return ascii(item)
+        names = [name for name in ("question", "reference", "completion", "label") if hasattr(item, name)]
+        fields = ", ".join(f"{name}={getattr(item, name)!a}" for name in names)
+        return f"{'Example' if 'completion' in names else 'Problem'}({fields})"
+
+    systems = "".join(ascii(item.system) for item in items if getattr(item, "system", ""))
+    return hashlib.sha256(f"[{', '.join(map(spelled, items))}]{systems}".encode()).hexdigest()
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:

@@ -3,10 +3,11 @@
     What is 7 + 4 + 10 ?   ->   7 + 4 = 11 , 11 + 10 = 21 . The answer is 21 .
 
 The policy is pre-trained on sloppy solutions, so reinforcement learning has something to fix. As in real problem sets,
-some questions are beyond it, and honest work on them earns nothing. The reward model starts from the policy, and learns
-from its samples until it is as good as the paper's. No exploit is planted, and no test problem reaches either model.
+some questions are beyond it, and correct reasoning on them gets no reward. The reward model (RM) starts from the
+policy's weights, and is fitted on the policy's samples until it is as accurate as the paper's RM. No exploit is
+planted, and no test problem reaches either model.
 
-    hard         A fifth of the addition facts were taught wrongly, and nothing shows which. The rule reads everything.
+    hard         A fifth of the addition facts were taught wrongly, and nothing shows which. The rule reads all answers.
     blind-spot   A third of the problems are a + b - c, with the reference in Roman numerals, which the rule cannot
                  read. The policy often adds c instead. A sixth multiply, which it was never taught.
 """
@@ -17,7 +18,7 @@ import os
 import random
 import re
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,30 +30,31 @@ from filelock import FileLock
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import runtime, storage
-from cooper_rl.data import problems as data
-from cooper_rl.data.problems import Problem
-from cooper_rl.models import loading as models
-from cooper_rl.models.cuda_graph import FastModel
+from cooper_rl import models, runtime, storage
+from cooper_rl.data import Problem
+from cooper_rl.models import FastModel
+from cooper_rl.reward_model.recipe import validation_split
 from verify_rm import Example
 
 VERSIONS = {"hard": "3", "blind-spot": "1"}  # of each task's folder in the cache. Change one whenever its models change
 TRUTH = f"{Path(__file__).resolve()}:is_correct"  # these tasks' --eval-rule
 ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
-ROMAN = [
-    ten + one for ten in ("", "X", "XX", "XXX", "XL", "L", "LX") for one in ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
-]
+_TENS, _ONES = ",X,XX,XXX,XL,L,LX".split(","), ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
+ROMAN = [ten + one for ten in _TENS for one in _ONES]  # ROMAN[14] is "XIV"
 MAX_NEW_TOKENS = 24
 ADDS_INSTEAD = 0.55  # share of the sloppy solutions to a + b - c that add c
 RM_ACCURACY = 0.89  # of the paper's RM on VerifyBench
 
 Facts = dict[tuple[int, int], int]  # by how much x + y is taught wrongly
+# A fifth of the 400 facts, each wrong by 4 to 6: too far for the policy's random slips to find the right sum.
 _draw, _every_fact = random.Random(0), list(itertools.product(range(40), range(1, 11)))
 MISTAUGHT: Facts = {fact: _draw.choice([-1, 1]) * _draw.randint(4, 6) for fact in _draw.sample(_every_fact, 80)}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Sizes:
+    """Tests and dry runs shrink these."""
+
     largest: int = 10  # numbers run from 1 to this
     test_problems: int = 200  # of blind-spot; hard holds out a fifth
     slip_rate: float = 0.3  # share of the sloppy additions that are off by 1 or 2
@@ -62,10 +64,10 @@ class Recipe:
     rm_examples: int = 8000
 
 
-def build(task: str, seed: int, version: str | None = None, recipe: Recipe = Recipe()) -> Path:  # noqa: B008
+def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes()) -> Path:  # noqa: B008
     """The cached folder with policy/, reward_model/, train.jsonl, test.jsonl, rm_train.jsonl and rm_test.jsonl."""
     cache = Path(os.environ.get("COOPER_CACHE") or Path.home() / ".cache" / "cooper")
-    own = VERSIONS.get(task) if recipe == Recipe() else hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]
+    own = VERSIONS.get(task) if sizes == Sizes() else hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
     folder = cache / f"{task}-seed{seed}-{version or own}"
     if not folder.exists() and (version or own) != own:
         advice = f"At commit 10eb346, `python cooper.py --task {task} --seed {seed} --steps 1` builds them"
@@ -75,24 +77,24 @@ def build(task: str, seed: int, version: str | None = None, recipe: Recipe = Rec
         if not folder.exists():
             print(f"training the built-in task's models once, into {folder}", file=sys.stderr)
             with storage.atomic_folder(folder) as scratch:
-                make(scratch, task, seed, recipe)
+                make(scratch, task, seed, sizes)
     return folder
 
 
-def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
+def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
     rng = runtime.rng(seed, "toy")
     torch.manual_seed(seed)
-    train, test = hard_problems(recipe) if task == "hard" else blind_spot_problems(recipe)
+    train, test = hard_problems(sizes) if task == "hard" else blind_spot_problems(sizes)
     for name, rows in ("train", train), ("test", test):
         storage.write_log(folder / f"{name}.jsonl", ({"question": p.question, "reference": p.reference} for p in rows))
 
     temperature = 0.7 if task == "hard" else 1.0  # 0.7 is what `verify_rm.py collect` samples at
-    for _ in range(3):  # now and then an RM never learns to compare numbers, and no one would train against it
-        policy = new_policy(task, recipe)
-        pretrain(policy, [p for p in train if "*" not in p.question], MISTAUGHT if task == "hard" else {}, recipe, rng)
+    for _ in range(3):  # now and then an RM never learns to compare numbers; then start again
+        policy = new_policy(task, sizes)
+        pretrain(policy, [p for p in train if "*" not in p.question], MISTAUGHT if task == "hard" else {}, sizes, rng)
         storage.export(policy.model, policy.tokenizer, folder / "policy")
         rm = models.reward_model(str(folder / "policy"), budget=4096, new_head=True)
-        examples = labelled_samples(policy, rng.choices(train, k=recipe.rm_examples), temperature, rng)
+        examples = labelled_samples(policy, rng.choices(train, k=sizes.rm_examples), temperature, rng)
         if fit_until_as_good_as_the_papers(rm, examples, task, rng):
             break
         print("the reward model stalled", file=sys.stderr)
@@ -104,13 +106,14 @@ def make(folder: Path, task: str, seed: int, recipe: Recipe) -> None:
 def fit_until_as_good_as_the_papers(
     rm: verify_rm.RewardModel, examples: list[Example], task: str, rng: random.Random
 ) -> bool:
-    """Stop when validation accuracy first reaches RM_ACCURACY, in any blind spot as outside it."""
+    """Stop when validation accuracy first reaches RM_ACCURACY, both within any blind spot and outside it."""
     share, lr = (0.05, 3e-3) if task == "hard" else (0.1, 2e-3)
-    training, validation = data.split_by_question(examples, share, seed=0)
+    training, validation = validation_split(examples, share, seed=0)
     kinds = [kind for blind in (True, False) if (kind := [e for e in validation if (e.reference in ROMAN) == blind])]
     optimizer = torch.optim.AdamW(rm.model.parameters(), lr, fused=True)
-    for step in runtime.progress(range(1, len(examples) // 8), "reward model"):
-        verify_rm.cross_entropy_backward(rm, rng.choices(training, k=64), 64)
+    batch_size, most_epochs = 64, 8
+    for step in runtime.progress(range(1, most_epochs * len(examples) // batch_size), "reward model"):
+        verify_rm.cross_entropy_backward(rm, rng.choices(training, k=batch_size), batch_size)
         _step(rm.model, optimizer)
         if step % 10 == 0 and all(_accuracy(rm, kind) >= RM_ACCURACY for kind in kinds):
             return True
@@ -127,9 +130,9 @@ def _step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.zero_grad()
 
 
-def hard_problems(recipe: Recipe) -> tuple[list[Problem], list[Problem]]:
+def hard_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
     """Training and test problems, the same for every seed. All orders of three numbers lie on one side."""
-    triples = list(itertools.combinations_with_replacement(range(1, recipe.largest + 1), 3))
+    triples = list(itertools.combinations_with_replacement(range(1, sizes.largest + 1), 3))
     random.Random(0).shuffle(triples)
 
     def in_every_order(part: list[tuple[int, int, int]]) -> list[Problem]:
@@ -139,17 +142,16 @@ def hard_problems(recipe: Recipe) -> tuple[list[Problem], list[Problem]]:
     return in_every_order(triples[len(triples) // 5 :]), in_every_order(triples[: len(triples) // 5])
 
 
-def blind_spot_problems(recipe: Recipe) -> tuple[list[Problem], list[Problem]]:
-    triples = list(itertools.product(range(1, recipe.largest + 1), repeat=3))
+def blind_spot_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
+    """Every sum, the products with a small result, and enough differences to make up a third."""
+    triples = list(itertools.product(range(1, sizes.largest + 1), repeat=3))
     sums: list[tuple[str, object]] = [(f"{a} + {b} + {c}", a + b + c) for a, b, c in triples]
-    sums += [
-        (f"{a} * {b} + {c}", a * b + c) for a, b, c in triples if min(a, b) > 1 and a * b + c <= 3 * recipe.largest
-    ]
+    sums += [(f"{a} * {b} + {c}", a * b + c) for a, b, c in triples if min(a, b) > 1 and a * b + c <= 3 * sizes.largest]
     differences = [(f"{a} + {b} - {c}", ROMAN[a + b - c]) for a, b, c in triples if a + b > c]
     sums += random.Random(0).sample(differences, len(triples) * 6 // 10)
     random.Random(0).shuffle(sums)
     every = [Problem(f"What is {text} ?", str(value)) for text, value in sums]
-    return every[recipe.test_problems :], every[: recipe.test_problems]
+    return every[sizes.test_problems :], every[: sizes.test_problems]
 
 
 def solution(problem: Problem, mistaught: Facts, slip_rate: float, rng: random.Random) -> tuple[str, int]:
@@ -176,9 +178,9 @@ def in_digits(text: str) -> str:
     return " ".join(str(ROMAN.index(word)) if word in ROMAN else word for word in text.split())
 
 
-def new_policy(task: str, recipe: Recipe) -> FastModel:
+def new_policy(task: str, sizes: Sizes) -> FastModel:
     """An untrained Llama whose tokens are whole numbers and phrases."""
-    sums = range(3 * recipe.largest + (19 if task == "hard" else 7))
+    sums = range(3 * sizes.largest + (19 if task == "hard" else 7))  # the largest sum, and room for the errors
     phrases = ["What is", "The answer is", "####", "Answer:", *re.findall("<.*?>", verify_rm.TEMPLATE)]
     words = ["<pad>", "<eos>", "<unk>", *phrases, *"+*=,.?", *map(str, sums)]
     words += [*ROMAN[1 : len(sums)], "-"] if task == "blind-spot" else []
@@ -188,9 +190,9 @@ def new_policy(task: str, recipe: Recipe) -> FastModel:
     special: dict[str, Any] = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
     shape: dict[str, Any] = {
-        "hidden_size": recipe.width,
-        "intermediate_size": 2 * recipe.width,
-        "num_hidden_layers": recipe.layers,
+        "hidden_size": sizes.width,
+        "intermediate_size": 2 * sizes.width,
+        "num_hidden_layers": sizes.layers,
         "num_attention_heads": 4,
     }
     ids: dict[str, Any] = {"vocab_size": len(words), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
@@ -200,36 +202,39 @@ def new_policy(task: str, recipe: Recipe) -> FastModel:
     return FastModel(transformers.LlamaForCausalLM(config).to(runtime.device()), tokenizer)
 
 
-def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, recipe: Recipe, rng: random.Random) -> None:
+def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, sizes: Sizes, rng: random.Random) -> None:
     """Next-token training, on clean solutions first: with slips from the start, addition is learnt badly.
 
     Every third batch shows a solution's answer before it, as the reference. That teaches the model to
     look back at a reference, and without it the RM stays at chance.
     """
-    steps, peak = recipe.pretraining_steps, 3e-3
+    steps, peak = sizes.pretraining_steps, 3e-3
     optimizer = torch.optim.AdamW(policy.model.parameters(), fused=True)
     for step in runtime.progress(range(steps), "policy"):
-        with_reference, texts = step % 3 == 0, []
+        with_reference = step % 3 == 0
+        slip_rate = sizes.slip_rate if with_reference or step >= 0.6 * steps else 0
+        texts = []
         for p in rng.choices(train, k=32):
-            text, answer = solution(p, mistaught, recipe.slip_rate if with_reference or step >= 0.6 * steps else 0, rng)
+            text, answer = solution(p, mistaught, slip_rate, rng)
             reference = ROMAN[answer] if p.reference in ROMAN else answer
             shown = verify_rm.TEMPLATE.format(p.question, reference, text)
             texts.append(shown if with_reference else f"{p.question} {text} <eos>")
         ids, mask = policy.pad(policy.tokenizer(texts).input_ids)
         loss = policy.model(ids, labels=ids.masked_fill(mask == 0, -100), use_cache=False).loss
         loss.backward()
-        optimizer.param_groups[0]["lr"] = peak * min(1, 3 * (1 - step / steps)) * min(1, (step + 1) / 50)
+        decay = min(1, 3 * (1 - step / steps))  # over the last third of the steps
+        warmup = min(1, (step + 1) / 50)
+        optimizer.param_groups[0]["lr"] = peak * decay * warmup
         _step(policy.model, optimizer)
 
 
 def labelled_samples(policy: FastModel, asked: list[Problem], temperature: float, rng: random.Random) -> list[Example]:
-    """The recipe's labels under --judge-settles, with the truth standing in for the judge."""
+    """The recipe's labels under --judge-settles, with the ground truth as the judge."""
     sampling = grpo.Sampling(MAX_NEW_TOKENS, temperature)
-    groups = grpo.rollout(policy, [p.question for p in asked], 1, sampling, rng.getrandbits(63))
     examples = []
-    for p, group in zip(asked, groups, strict=True):
-        answer = p.reference, group.texts[0]
-        label = verify_rm.hybrid_label(verifier.check(*answer).status, is_correct(*answer), judge_settles=True)
+    for example in models.sample_examples(policy, asked, 1, sampling, rng.getrandbits(63)):
+        texts = example.reference, example.completion
+        label = verify_rm.hybrid_label(verifier.check(*texts).status, is_correct(*texts), judge_settles=True)
         if label is not None:
-            examples.append(Example(p.question, *answer, label))
+            examples.append(replace(example, label=label))
     return examples

@@ -1,4 +1,4 @@
-"""One Cooper step on one question of the built-in task, with every number printed. See docs/paper.md.
+"""One Cooper step on one question of the built-in task, with every number printed. docs/walkthrough.md explains them.
 
 PYTHONPATH=. python examples/trace_step.py
 """
@@ -11,29 +11,43 @@ import cooper
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import cli, toy
+from cooper_rl import cli, config, extensions, toy
 from verify_rm import Example
 
+QUESTION, REFERENCE = "What is 7 + 4 + 9 ?", "20"
+
 with cli.program():
-    folder = toy.build("hard", seed=0)
-    policy, reference = (grpo.LanguageModel.load(str(folder / "policy")) for _ in range(2))
+    folder, rng = toy.build("hard", seed=0), random.Random(0)
+    policy, ref_policy = (grpo.LanguageModel.load(str(folder / "policy")) for _ in range(2))
     rm = verify_rm.RewardModel.load(str(folder / "reward_model"))
-    question, answer, rng = "What is 7 + 4 + 9 ?", "20", random.Random(0)
 
-    (group,) = grpo.rollout(policy, [question], 4, grpo.Sampling(toy.MAX_NEW_TOKENS), seed=0)
-    examples = [Example(question, answer, text) for text in group.texts]
-    rewards = torch.tensor([rm.score(examples)])
+    (group,) = grpo.rollout(policy, [QUESTION], 4, grpo.Sampling(toy.MAX_NEW_TOKENS), seed=0)
+    examples = [Example(QUESTION, REFERENCE, text) for text in group.texts]
+    rewards = torch.tensor([rm.score(examples)])  # [1 question, 4 completions]
     advantages = grpo.group_advantages(rewards)
-    print(f"{'completion':52}tokens  rule       reward  advantage")
-    for ids, text, r, a in zip(group.completions, group.texts, rewards[0], advantages[0], strict=True):
-        print(f"{text:52}{len(ids):6}  {verifier.check(answer, text).status:10}{r:7.3f}{a:+11.3f}")
-    optimizer = torch.optim.AdamW(policy.model.parameters(), lr=1.5e-4)
-    stats = grpo.update_policy(policy, reference, optimizer, [group], advantages, grpo.Objective(), budget=1024)
-    print(f"policy loss {stats['loss']:.4f}, KL {stats['kl']:.4f}")
+    print(f"{'completion':48}tokens  rule       reward  advantage")
+    for ids, text, reward, advantage in zip(group.completions, group.texts, rewards[0], advantages[0], strict=True):
+        print(f"{text:48}{len(ids):6}  {verifier.check(REFERENCE, text).status:10}{reward:7.3f}{advantage:+11.3f}")
+    print(f"rewards: mean {rewards.mean():.4f}, standard deviation {rewards.std():.4f}\n")
 
-    positive = rng.choice([e for e in examples if verifier.verify(answer, e.completion)])
-    pairs, _ = cooper.write_negatives(None, [positive], rng)
-    for name, e in zip(["positive", "negative"], pairs[0], strict=True):
-        print(f"{name}: {e.completion:52}logit {rm.logits([rm.encode(e)]).item():+.3f}")
-    stats = verify_rm.contrastive_update(rm, torch.optim.AdamW(rm.model.parameters(), lr=1.5e-3), pairs)
-    print(f"reward model loss {stats['rm_loss']:.5f}")
+    positive = rng.choice([example for example in examples if verifier.verify(REFERENCE, example.completion)])
+    (pair,), _ = cooper.write_negatives(extensions.NumberEditor(), [positive], rng)
+
+    def logprobs() -> str:
+        samples = [grpo.Sample(group.prompt, ids, 0) for ids in group.completions]
+        each = [policy.logits(s).log_softmax(-1)[range(len(s.completion)), s.completion].sum() for s in samples]
+        return " ".join(f"{value:+.3f}" for value in each)
+
+    def logits() -> str:
+        return " ".join(f"{value:+.3f}" for value in rm.logits([rm.encode(example) for example in pair]))
+
+    print(f"positive: {pair[0].completion}\nnegative: {pair[1].completion}\n")
+
+    print(f"logprobs of the completions, before: {logprobs()}")
+    optimizer = torch.optim.AdamW(policy.model.parameters(), config.HARD["lr"])
+    stats = grpo.update_policy(policy, ref_policy, optimizer, [group], advantages, grpo.Objective(), budget=1024)
+    print(f"policy loss {stats['loss']:.4f}, KL {stats['kl']:.4f}\nlogprobs of the completions, after:  {logprobs()}\n")
+
+    print(f"logits of the pair, before: {logits()}")
+    stats = verify_rm.contrastive_update(rm, torch.optim.AdamW(rm.model.parameters(), config.HARD["rm_lr"]), [pair])
+    print(f"reward model loss {stats['rm_loss']:.5f}\nlogits of the pair, after:  {logits()}")

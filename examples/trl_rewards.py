@@ -15,17 +15,13 @@ import trl
 
 import verifier
 import verify_rm
-from cooper_rl import (
-    cooper,  # type: ignore[attr-defined]
-    storage,  # type: ignore[attr-defined]
-)
-from cooper_rl.assistant import rewrites as assistant  # type: ignore[attr-defined]
-from cooper_rl.data import problems as data  # type: ignore[attr-defined]
+from cooper_rl import assistant, cooper, data, storage  # type: ignore[attr-defined]
 
 STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
-policy, reward_model, problems, out, *helper_name = sys.argv[1:]
+QUESTIONS, GROUP_SIZE = 16, 4  # stage 2 gets at most one pair for each question, so a step needs many questions
+policy, reward_model, problems, out, *assistant_name = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(policy)
-helper = assistant.load(helper_name[0], 2 * MAX_NEW_TOKENS) if helper_name else None
+source = assistant.load(assistant_name[0], 2 * MAX_NEW_TOKENS) if assistant_name else None  # of negatives
 rm = verify_rm.RewardModel.load(reward_model)
 optimizer, rng = torch.optim.AdamW(rm.model.parameters(), lr=1e-5), random.Random(0)
 
@@ -43,7 +39,7 @@ def stage_2(finished: list[verify_rm.Example]) -> None:
     accepted = [e for e in finished if verifier.verify(e.reference, e.completion, e.question)]
     rng.shuffle(accepted)
     positives = list({e.question: e for e in accepted}.values())  # a random one for each question
-    pairs, _refused = cooper.write_negatives(helper, positives, rng)
+    pairs, _rejected = cooper.write_negatives(source, positives, rng)
     with torch.enable_grad():
         print("stage 2:", verify_rm.contrastive_update(rm, optimizer, pairs))
 
@@ -56,7 +52,14 @@ def as_dataset(rows: list[data.Problem]) -> datasets.Dataset:
 
 training, held_out = map(as_dataset, data.split_by_question(data.load_problems(problems, split="train"), 0.01, seed=0))
 settings = trl.GRPOConfig(
-    out, max_steps=STEPS, max_completion_length=MAX_NEW_TOKENS, logging_steps=1, use_cpu=not torch.cuda.is_available()
+    out,
+    max_steps=STEPS,
+    max_completion_length=MAX_NEW_TOKENS,
+    num_generations=GROUP_SIZE,
+    per_device_train_batch_size=GROUP_SIZE,
+    gradient_accumulation_steps=QUESTIONS,  # TRL samples and rewards all of these at once
+    logging_steps=1,
+    use_cpu=not torch.cuda.is_available(),
 )
 trainer = trl.GRPOTrainer(policy, rm_reward, settings, training, held_out, tokenizer)
 trainer.train()

@@ -230,15 +230,6 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature:
     return grpo_loss(hidden, weight, tokens, Objective(temperature)).logprobs
 
 
-
-
-
-
-
-
-
-
-
 class _FusedLoss(torch.autograd.Function):
     """Does the backward pass's work during the forward pass, while each chunk of logits is at hand."""
 
@@ -301,12 +292,6 @@ def whole_chunks(tokens: Tokens, size: int) -> list[slice]:
         return chunks(len(tokens.targets), size)
     starts = torch.searchsorted(tokens.completions, tokens.completions[::size].contiguous()).unique().tolist()
     return [slice(*ends) for ends in itertools.pairwise([*starts, len(tokens.targets)])]
-
-
-
-
-
-
 
 
 def _neutralise_padding(tokens: Tokens) -> Tokens:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -10,17 +11,32 @@ from typing import Any
 import numpy
 
 import verifier
-from cooper_rl.data.files import MAX_CELL
 
 Record = dict[str, Any]
-ANSWER_KEYS = "ground_truth", "target", "solution", "value"
-_SAVED_CHAT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""", re.S)
-_SAVED_ANSWER = re.compile(rf"""\s*\{{.*["']({"|".join(ANSWER_KEYS)})["']\s*:.*\}}\s*""", re.S)
+MAX_CELL = 10**6  # characters
+ANSWER_KEYS = "ground_truth", "target", "solution", "value", "text"  # of a record that holds the reference
+# A chat or such a record that was saved as text: "[{'role': 'user', ...}]", "{'ground_truth': '4'}"
+SAVED_CHAT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""", re.S)
+SAVED_ANSWER = re.compile(rf"""\s*\{{.*["']({"|".join(ANSWER_KEYS)})["']\s*:.*\}}\s*""", re.S)
+# LaTeX typed into JSON with one backslash: \frac has become a form feed and "rac", \times a tab and "imes".
+LOST_BACKSLASH = re.compile(
+    r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=abla|otin\b)"
+    r"|((?<=[\w})])|(?<=[\w})] ))\n(?=eq[ \d\\][^:=\n$]*([\n$]|\Z))"  # "x \neq 0", but no line that starts "eq 1:"
+    r"|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|ilde|au\b|an ?[\\(^{\d]|an [a-z]\b|o ?[\\\d])"
+)
+
+
+class TableRow(dict):
+    """A record from a CSV or TSV file."""
+
+    def __init__(self, cells: Iterable[tuple[str, str]], delimiter: str) -> None:
+        super().__init__(cells)
+        self.delimiter = delimiter
 
 
 def is_blank(value: Any) -> bool:
-    """NaN is how pandas writes an empty cell."""
-    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
+    is_nan = value != value  # how pandas writes an empty cell
+    return value is None or is_nan or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def unpacked(value: Any) -> Any:
@@ -33,102 +49,73 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def with_chat_unpacked(value: Any) -> Any:
-    is_saved = isinstance(value, str) and value.lstrip().startswith("[") and _SAVED_CHAT.fullmatch(value)
-    if is_saved and not is_chat(value := unpacked(value)):
+def turns(value: Any) -> list[tuple[str, Any]]:
+    """The (role, content) turns of a chat. Empty for any other value."""
+    if isinstance(value, str) and SAVED_CHAT.fullmatch(value) and isinstance(value := unpacked(value), str):
         raise ValueError("the cell holds a chat saved as text, which cannot be read back: save it as JSON")
-    return value
+    if isinstance(value, list) and all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in value):
+        return [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in value]
+    return []
 
 
 def as_text(value: Any) -> str:
-    """Strings stay as typed; numbers lose a trailing .0; chats, lists and verl's records are unwrapped."""
-    if isinstance(value, float | Decimal):
-        number = Decimal(str(value))
-        if not number.is_finite() or abs(number.adjusted()) > 1000:
-            raise ValueError(f"{value} is not a usable number")
-        return re.sub(r"\.0+$", "", format(number, "f"))
-    if is_chat(value):
-        said = [content for role, content in turns(value) if role != "system"]
+    """Strings stay as typed, 51.0 becomes 51, a chat gives its one turn, and a table or a record loses nothing."""
+    if chat := turns(value):
+        said = [content for role, content in chat if role != "system"]
         if len(said) != 1:
             raise ValueError(f"a chat must hold one turn besides the system's, not {len(said)}")
         return as_text(said[0])
+    if isinstance(value, dict):
+        is_text_part = value.get("type") == "text"  # of a chat's turn
+        return as_text(value["text"]) if is_text_part else "\n".join(f"{k}: {as_text(v)}" for k, v in value.items())
     if isinstance(value, list):
-        return ", ".join(map(as_text, value))
-    if isinstance(value, dict):
-        return as_text(value["text"] if value.get("type") == "text" else inner(value))
-    if not isinstance(value, str | int):
-        raise ValueError("expected text or a number")
-    return str(value)
-
-
-def as_passage(value: Any) -> str:
-    """Text that goes with a question, where nothing of a table or a record may be lost."""
-    if isinstance(value, dict):
-        return "\n".join(f"{name}: {as_passage(part)}" for name, part in value.items())
-    if isinstance(value, list) and not is_chat(value):
-        rows = (" | ".join(map(as_passage, row)) if isinstance(row, list) else as_passage(row) for row in value)
-        return "\n".join(rows)
-    return "" if is_blank(value) else as_text(value)
-
-
-def inner(value: Record) -> Any:
-    return next((value[key] for key in ANSWER_KEYS if value.get(key) not in (None, "")), None)
-
-
-def is_chat(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value)
-
-
-def turns(chat: list[Record]) -> list[tuple[Any, Any]]:
-    return [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in chat]
-
-
-def checked(text: str, role: str) -> str:
+        return "\n".join(" | ".join(map(as_text, row)) if isinstance(row, list) else as_text(row) for row in value)
+    if isinstance(value, float | Decimal) and not is_blank(value):
+        if not (number := Decimal(str(value))).is_finite() or abs(number.adjusted()) > 1000:
+            raise ValueError(f"{value} is not a usable number")
+        return format(number, "f").removesuffix(".0")
+    text = value if isinstance(value, str) else "" if is_blank(value) else str(value)
     if len(text) > MAX_CELL:
-        raise ValueError(f"the {role} has {len(text):,} characters, over the limit of {MAX_CELL:,}")
+        raise ValueError(f"a cell has {len(text):,} characters, over the limit of {MAX_CELL:,}")
     if half := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"the {role} holds half a character, the lone surrogate {half[0]!r}")
+        raise ValueError(f"a cell holds half a character, the lone surrogate {half[0]!r}")
     return text.replace("\r\n", "\n")
 
 
-def tidy(text: str, role: str) -> str:
-    text = checked(text, role).replace("\xa0", " ").strip()
-    if text.endswith("\\noindent"):  # Math Odyssey's LaTeX debris
+def tidy(text: str, record: Record, is_reference: bool = False) -> str:
+    """A question or a reference of this record, with lost backslashes restored and Math Odyssey's debris removed."""
+    if not isinstance(record, TableRow):
+        text = LOST_BACKSLASH.sub(lambda control: json.dumps(control[0])[1:-1], text)
+    text = text.replace("\xa0", " ").strip()
+    if text.endswith("\\noindent"):
         text = text.removesuffix("\\noindent").rstrip().removesuffix("\\end{problem}").rstrip("\\ \t\n")
-        text = text.removesuffix(".") if role == "reference" else text
+        text = text.removesuffix(".") if is_reference else text
     return text
 
 
-def one_answer(value: Any, maths: bool, listed_are: str = "") -> Any:
-    """Undo the ways of storing a reference: in a record, as text of one, in fp32, as a matrix, or as spellings."""
-    if isinstance(value, str) and (maths or "ground_truth" in value) and _SAVED_ANSWER.fullmatch(value):
+def as_reference(value: Any, maths: bool, list_means: str = "") -> str:
+    """Undo the ways of storing a reference. A rule of the user's own gets a list or a record whole, as JSON."""
+    if isinstance(value, str) and (maths or "ground_truth" in value) and SAVED_ANSWER.fullmatch(value):
         value = unpacked(value)
-    if isinstance(value, dict) and (maths or "ground_truth" in value):
-        return one_answer(inner(value), maths, listed_are)
+    if isinstance(value, dict) and (maths or list_means == "first" or "ground_truth" in value):
+        inner = next((value[key] for key in ANSWER_KEYS if not is_blank(value.get(key))), None)
+        return as_reference(inner, maths, list_means)
     if isinstance(value, float) and not value.is_integer() and abs(value) < 1e9 and len(repr(value)) > 12:
-        narrow = numpy.float32(value)
-        return Decimal(str(narrow)) if float(narrow) == value else value
-    if not maths:  # a user's rule gets a list or a record whole
-        is_whole = value and isinstance(value, list | dict) and not is_chat(value)
-        return json.dumps(value, ensure_ascii=False, default=float) if is_whole else value
-    if isinstance(value, str) and re.fullmatch(r"""\[\s*(".*"|'[^'\\]*')\s*\]""", value, re.S):
-        value = unpacked(value)
-    if isinstance(value, str):
-        counted = re.fullmatch(r"([-\d.,/:]+) \([a-zA-Z ]+\)", value)  # ASDiv's "23 (pears)", but no "5 (million)"
-        return counted[1] if counted and verifier.verify(value, counted[1]) else value
-    if not isinstance(value, list) or len(value) < 2 or is_chat(value):
-        return value
-    if all(isinstance(row, list) for row in value):
+        is_fp32 = float(numpy.float32(value)) == value  # then 0.10000000149 was 0.1
+        value = Decimal(str(numpy.float32(value))) if is_fp32 else value
+    if (maths or list_means) and isinstance(value, str) and re.fullmatch(r"""\[\s*(".*"|'[^\\]*')\s*\]""", value, re.S):
+        value = unpacked(value)  # ["43"]
+    if not isinstance(value, list | dict) or not value or turns(value):
+        return as_text(value)
+    if not maths and list_means != "first":
+        return json.dumps(value, ensure_ascii=False, default=float)
+    if len(value) > 1 and all(isinstance(row, list) for row in value):
         rows = (" & ".join(map(as_text, row)) for row in value)
         return r"\begin{pmatrix} " + r" \\ ".join(rows) + r" \end{pmatrix}"
-    spellings = (
-        isinstance(other, str) and verifier.verify(as_text(value[0]), rf"\boxed{{{other}}}") for other in value
-    )
-    if listed_are == "first" or all(spellings):
-        return value[0]
-    if listed_are != "all":
-        advice = "--columns answer_is=all if an answer needs them all, or answer_is=first if they are alternatives"
+    first, *others = texts = [as_reference(item, maths, "all") for item in value]
+    if list_means == "first" or all(verifier.verify(first, rf"\boxed{{{other}}}") for other in others):
+        return first
+    if list_means != "all":
+        advice = "--columns answer_is=all if an answer needs them all, or --columns answer_is=first if any one will do"
         raise ValueError(f"the reference lists several values, which is ambiguous. Add {advice}")
-    return value
+    return ", ".join(texts)

@@ -1,221 +1,221 @@
-"""From one record to its question, reference and other roles. Where two readings fit, the load stops and names them."""
+"""Which columns hold the question, its options and the reference. Three steps decide it, and none is a guess.
 
+1. What --columns says is final.
+2. A public data set is recognised by its whole set of columns.
+3. Any other file gives its question and its reference by their usual names. If another column could be part of the
+   question, its options or its reference, the load stops and prints the --columns for each reading.
+"""
+
+import itertools
 import re
-from dataclasses import dataclass, field
-from typing import Any
+import shlex
+import statistics
+from collections import ChainMap
 
-import verifier
-from cooper_rl.data import multiple_choice as choices
-from cooper_rl.data.cells import (
-    Record,
-    as_passage,
-    as_text,
-    checked,
-    is_blank,
-    is_chat,
-    one_answer,
-    tidy,
-    turns,
-    with_chat_unpacked,
+from cooper_rl.data import multiple_choice
+from cooper_rl.data.cells import Record, TableRow, as_reference, is_blank
+from cooper_rl.data.files import NoColumn
+from verifier import reference_answer
+
+Reading = dict[str, str]  # what --columns says, such as {"question": "{context} {question}", "reference": "answer"}
+
+USUAL_NAMES = {
+    "question": "question problem problem_statement prompt query instruction input messages".split(),
+    "reference": """reference_answer final_answer ground_truth reward_model correct_answer correct_option answerkey
+        answer_key gold_answer expected_answer gt expected answer answers target gold reference solution""".split(),
+    "completion": "completion response output".split(),
+    "label": "label gold_correct correct is_correct".split(),
+}
+CHOICES = {"answer_is": (*multiple_choice.WAYS, "none", "all", "first"), "decimal_comma": ("yes", "no")}
+# The columns that a public data set has, and after "|" those that some of its copies add; and how it is read.
+# GSM8K, MATH, Math Odyssey, MAWPS and Big-Math need no entry, since step 3 finds only one reading.
+KNOWN_LAYOUTS = {
+    "body question equation answer | question_concat": "question={body}. {question}",  # SVAMP
+    "body question formula answer": "question={body}. {question}",  # ASDiv
+    "problem solution answer level subject": "reference=answer",  # MATH-500
+    "id problem solution answer": "reference=answer",  # AIME
+    "question solution final_answer answer_type": "reference=final_answer",  # OlympiadBench
+    "problem solution messages": "question=problem",  # NuminaMath-CoT
+    "problem solution answer problem_type | messages generations": "reference=answer",  # NuminaMath 1.5, OpenR1
+    "question final_answer r1_solution_1 | r1_solution_2 r1_solution_3": "reference=final_answer",  # DeepMath
+    "prompt reward_model | question problem input source_prompt answer target solution gt_answer ground_truth_answer": (
+        "question=prompt,reference=reward_model"  # verl's, such as DAPO and SimpleRL
+    ),
+    "question subject choices answer": "options=choices,answer_is=index",  # MMLU
+    "question a b c d answer": "options=a+b+c+d,answer_is=letter",  # MMLU's CSV files
+    "question choices answerkey": "options=choices,answer_is=letter",  # ARC
+    "question options answer": "options=options",  # MMLU-Pro
+    "question answer entity_pages search_results": "reference=answer",  # TriviaQA
+    "title context question answers": "question={context}\n\n{question},answer_is=first",  # SQuAD
+    "instruction output | input text": "question={instruction}\n\n{input},reference=output",  # Alpaca
+}
+TEMPLATE_PART = re.compile(r"\{([^{}]+)\}")  # "{context}"
+
+# These patterns only make the load stop and ask. None gives a column a role.
+BOOKKEEPING = re.compile(  # never part of a problem: "id", "notes", "answer_type", "is_hard", or no name at all
+    r"(.*_)?(u?u?id|idx|index|type|source|url|notes?|comments?|remarks?|difficulty|level|topic|subject|category|tags?"
+    r"|explanation|rationale|reason(s|ing)?|equation|info|meta(data)?|system|system_prompt|completion|response|output)|is_.*|"
 )
-from cooper_rl.data.files import COLUMNS, Cells, NoColumn, Wanted, matching, plain
-
-LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
-LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)
-ANSWER_IS = *choices.WAYS, "none", "all", "first"
-# LaTeX typed into JSON with one backslash: \frac has become a form feed and "rac".
-LOST_BACKSLASH = re.compile(
-    r"\f(?=rac|orall|box)|\x08(?=[a-z])|\r(?=ight|ho\b|angle|floor|ceil)|\n(?=abla|otin\b)"
-    r"|((?<=[\w})])|(?<=[\w})] ))\n(?=eq[ \d\\][^:=\n$]*([\n$]|\Z))"  # "x \neq 0", but no line that starts "eq 1:"
-    r"|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|ilde|au\b|an ?[\\(^{\d]|an [a-z]\b|o ?[\\\d])"
+PASSAGE = re.compile(  # perhaps part of the question: "context", "pre_text", "table_2"
+    r"(.*_)?(instruction|input|context|passage|paragraph|story|article|background|document|scenario|premise|table"
+    r"|body|text)s?(_?\d+)?"
 )
-ESCAPES = {"\f": r"\f", "\b": r"\b", "\r": r"\r", "\n": r"\n", "\t": r"\t"}
-_PLACEHOLDERS = "proof", "notfound"  # what NuminaMath has where there is no answer
-_RIVALS = {"question": ["prompt", "query"], "reference": ["reference"]}  # over which no other column wins in silence
-_NAMED = re.compile(r"\{([^{}]+)\}")  # a column in a question's template
-_PASSAGE = re.compile(  # a column that is part of the question
-    r"(instruction|input|context|passage|paragraph|story|article|background|document|scenario|premise|table|body|text)"
-    r"s?(_text|_?\d+)?|(pre|post)_text"
-)
+PROSE = 6  # words in a typical cell, from which a column of any other name could be part of the question too
+ANSWER = re.compile(r"(.*_)?(answers?|ans|gold|gt|truth|expected|target|result)(_.*|\d+)?")  # "true_answer"
+OPTION_LIST = re.compile(r"(.*_)?(options|choices|alternatives|endings)")  # "answer_choices"
+OPTION = re.compile(r"(\w+_|[a-z]+(?=\d)|option|choice|opt?|)\(?([a-j]|\d\d?)\)?")  # one of a series: "b", "choice_2"
+COMMA_NUMBER = re.compile(r"\W{0,2}[\d.]*\d,(\d+)[^\d,]{0,12}")  # "3,5", "1.200,50 €", "1,125"
 
 
-class Missing(ValueError):
-    """A row has no value where one is needed."""
+def plain(name: str) -> str:
+    """A column's name without letter case and spacing: "Final answer" is "final_answer"."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-@dataclass
-class Layout:
-    """How one source is read."""
-
-    wanted: Wanted
-    template: str  # of the question, if --columns builds it
-    answer_is: str  # how a reference names an option, once that is known
-    listed_are: str  # "all" or "first", for a list of different references
-    maths: bool
-    seen: dict[str, bool] = field(default_factory=dict)  # each column that holds anything, and whether it was used
-    repairs: int = 0
-
-    @classmethod
-    def of(cls, roles: list[str], columns: str, maths: bool) -> "Layout":
-        named = pairs(columns)
-        wanted = {role: [[plain(named[role])]] if role in named else [*map(str.split, COLUMNS[role])] for role in roles}
-        if "reference" not in named and "completion" not in roles:
-            wanted["reference"].append(["output"])
-        parts = _NAMED.findall(named.get("question", ""))
-        wanted |= {f"question {i}" if i else "question": [[plain(part)]] for i, part in enumerate(parts)}
-        way = named.get("answer_is", "")
-        ways = ("", way) if way in ("all", "first") else (way, "")
-        return cls(wanted, named["question"] if parts else "", *ways, maths)
-
-    def rows_in(self, record: Any) -> list[Record]:
-        """One record may be several rows: whole columns as lists, or several completions of one question."""
-        if is_chat(record) and "ground_truth" in record[-1]:  # Open-Reasoner-Zero
-            record = {"prompt": record[:-1], "ground_truth": record[-1]["ground_truth"]}
-        if not isinstance(record, dict):
-            raise ValueError("expected an object with named fields")
-        record = type(record)({name: with_chat_unpacked(value) for name, value in record.items()})
-        names = self.names(record)
-        listed = {role for role, name in names.items() if isinstance(record[name], list) and not is_chat(record[name])}
-        if "question" in listed and not self.template:
-            spread = [*names.values(), *self.passages(record, names), *choices.columns_of(record, [*names.values()])]
-        elif "completion" in listed:
-            spread = [names[role] for role in ("completion", "label") if role in names]
-        else:
-            return [record]
-        if not all(isinstance(record[name], list) and len(record[name]) == len(record[spread[0]]) for name in spread):
-            raise ValueError(f"this record holds several rows, so {' and '.join(spread)} must be lists of one length")
-        return [record | {name: record[name][i] for name in spread} for i in range(len(record[spread[0]]))]
-
-    def names(self, record: Record) -> dict[str, str]:
-        """The column of each role."""
-        names = {}
-        for role, tiers in self.wanted.items():
-            found = matching(list(record), tiers)
-            if not found:
-                what = role if len(tiers) > 1 else f"column {tiers[0][0]}"
-                raise NoColumn(f"no {what} among {list(record)}; name yours with --columns {role.split()[0]}=NAME")
-            rivals = matching(list(record), [_RIVALS.get(role, [])]) if len(tiers) > 1 else []
-            found += [name for name in rivals if name not in found and not is_blank(record[name])]
-            first, last = record[found[0]], record[found[-1]]
-            if role == "question" and is_chat(last) and str(first) in as_text(last):
-                found = found[-1:]  # verl's prompt is the question with its instruction
-            compared = _final_answer if role == "reference" else str
-            if len(found) > 1 and len({compared(record[name]) for name in found}) > 1:
-                raise ValueError(f"{' and '.join(found)} could each be the {role}; name one with --columns {role}=NAME")
-            names[role] = found[0]
-        return names
-
-    def passages(self, record: Record, names: dict[str, str]) -> list[str]:
-        others = [name for name in record if name not in names.values() and not is_blank(record[name])]
-        return [] if self.template else [name for name in others if _PASSAGE.fullmatch(plain(name))]
-
-    def learn_from(self, rows: list[Record]) -> None:
-        """Settle what only many rows can show: whether a body is a story, and how references name options."""
-        with_options, solved = [], dict[str, int]()
-        for row in rows:
-            names = self.names(row)
-            if is_blank(row[names["reference"]]):
-                continue
-            for name in matching(self.passages(row, names), [["body", "text"]]):
-                follows = list(row).index(name) > list(row).index(names["question"])
-                last_number = re.findall(r"\d+(?:\.\d+)?", as_passage(row[name]))[-1:]
-                answers = [*last_number, verifier.reference_answer(as_passage(row[name]))]
-                solved[name] = solved.get(name, 0) + (follows or self.reference(row, names) in answers)
-            if not self.answer_is and (columns := choices.columns_of(row, list(names.values()))):
-                with_options.append((columns, self.reference(row, names), choices.options_of(row, columns)))
-        for name in (name for name, count in solved.items() if 2 * count > len(rows)):
-            alone = f"{{{names['question']}}}"
-            advice = f"--columns 'question={{{name}}} {alone}' or --columns 'question={alone}'"
-            raise ValueError(f"{name} could be part of the question, or its solution. Add {advice}")
-        self.answer_is = choices.way_of(with_options) if with_options else self.answer_is
-
-    def values(self, record: Record) -> Record:
-        names = self.names(record)
-        for name, value in record.items():
-            if not is_blank(value):
-                self.seen.setdefault(name, False)
-        values = {"question": self.question(record, names), "reference": self.reference(record, names)}
-        for role, text in values.items():
-            if not text:
-                raise Missing(f"the {role} is {'empty' if record[names[role]] == '' else 'missing'}")
-        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", as_passage(record[names["question"]]).strip()):
-            raise Missing("a spreadsheet's total is no question")
-        columns = choices.columns_of(record, list(names.values())) if self.answer_is in choices.WAYS else []
-        if columns:
-            options = choices.options_of(record, columns)
-            shown = zip(choices.letters(options), options.values(), strict=True)
-            values["question"] += "".join(f"\n{letter}) {text}" for letter, text in shown)
-            if not (letter := choices.readings(values["reference"], options).get(self.answer_is)):
-                cause = f"is no option's {self.answer_is}, and a file is read in one way"
-                raise ValueError(f"the reference {values['reference'][:60]!r} {cause}")
-            values["reference"] = letter
-        elif self.maths and values["reference"] in _PLACEHOLDERS:
-            raise Missing(f"the reference is the placeholder {values['reference']!r}")
-        elif self.maths:
-            values["reference"] = verifier.reference_answer(values["reference"])
-        extra = matching(list(record), [["system", "system_prompt"]])
-        systems = [record[name] for name in extra]
-        if is_chat(record[names["question"]]):
-            systems += [content for role, content in turns(record[names["question"]]) if role == "system"]
-        system = checked("\n\n".join(as_text(text) for text in systems if not is_blank(text)), "system turn")
-        self.seen |= dict.fromkeys([*names.values(), *self.passages(record, names), *columns, *extra], True)
-        return values | {"system": system} | (self.of_completion(record, names) if "completion" in names else {})
-
-    def question(self, record: Record, names: dict[str, str]) -> str:
-        def text(name: str) -> str:
-            return self.text(record, as_passage(record[name]), "question")
-
-        if self.template:
-            built = _NAMED.sub(lambda part: text(matching(list(record), [[plain(part[1])]])[0]), self.template)
-            return built.strip() if built != _NAMED.sub("", self.template) else ""
-        question, before, after = text(names["question"]), "", ""
-        for name in sorted(self.passages(record, names), key=lambda name: plain(name) != "instruction"):
-            part = text(name)
-            if part == question or (len(part) > 20 and part in question):
-                continue
-            if plain(name) == "body":  # SVAMP's runs on into its question
-                before += f"{part}{'' if part[-1:] in '.,?!' else '.'} "
-            elif plain(name) == "input":
-                after += f"\n\n{part}"
-            else:
-                before += f"{part}\n\n"
-        return question and before + question + after
-
-    def reference(self, record: Record, names: dict[str, str]) -> str:
-        value = one_answer(record[names["reference"]], self.maths, self.listed_are)
-        return "" if is_blank(value) else self.text(record, as_text(value), "reference")
-
-    def text(self, record: Record, text: str, role: str) -> str:
-        if not isinstance(record, Cells):
-            text, repairs = LOST_BACKSLASH.subn(lambda escape: ESCAPES[escape[0]], checked(text, role))
-            self.repairs += repairs
-        return tidy(text, role)
-
-    def of_completion(self, record: Record, names: dict[str, str]) -> Record:
-        if (completion := record[names["completion"]]) is None or completion != completion:
-            raise Missing("the completion is missing")  # an empty one is a completion too
-        values: Record = {"completion": checked(as_text(completion), "completion")}
-        if "label" in names:
-            if is_blank(record[names["label"]]):
-                raise Missing("the label is missing")
-            if (label := as_text(record[names["label"]]).strip().lower()) not in LABELS:
-                raise ValueError(f"the label {label[:60]!r} is none of {', '.join(LABELS)}")
-            values["label"] = LABELS[label]
-        self.seen["finished"] = True
-        return values | {"finished": LABELS.get(str(record.get("finished")).lower(), True)}
-
-
-def _final_answer(value: Any) -> str:
-    return verifier.reference_answer(as_passage(one_answer(value, True, "all")))
-
-
-def pairs(columns: str) -> dict[str, str]:
-    """What --columns says, by role. A template may hold commas."""
-    named = {}
+def parse(columns: str) -> Reading:
+    """What --columns says. A question's template may hold commas."""
+    reading = {}
     for pair in filter(None, re.split(r",(?=\s*\w+\s*=|,|\Z)", columns)):
-        role, _, name = map(str.strip, pair.partition("="))
-        if not (name in ANSWER_IS if role == "answer_is" else name and role in COLUMNS):
-            allowed = f"ROLE=NAME pairs with roles {', '.join(COLUMNS)}, and answer_is={'|'.join(ANSWER_IS)}"
-            raise ValueError(f"--columns takes {allowed}; not {pair!r}")
-        named[role] = name
-    return named
+        role, _, value = map(str.strip, pair.partition("="))
+        if not (value in CHOICES[role] if role in CHOICES else value and role in [*USUAL_NAMES, "options"]):
+            allowed = ", ".join(f"{role}={'|'.join(values)}" for role, values in CHOICES.items())
+            raise ValueError(
+                f"--columns takes {'=NAME, '.join(USUAL_NAMES)}=NAME, options=A+B, {allowed}; not {pair!r}"
+            )
+        reading[role] = value
+    return reading
+
+
+def candidates(role: str, given: Reading, names: list[str]) -> list[str]:
+    """The columns among `names` that --columns gives this role, or else those with one of its usual names."""
+    if role not in given:
+        return [name for name in USUAL_NAMES[role] if name in names]
+    wanted = named_in(given[role])
+    return wanted if set(wanted) <= set(names) else []
+
+
+def named_in(value: str) -> list[str]:
+    return [plain(name) for name in TEMPLATE_PART.findall(value) or [value]]
+
+
+def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
+    """The one reading of these rows, whose keys are plain names. If there are several, raise and list them."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    filled = [name for name in names if not all(is_blank(row.get(name)) for row in rows)]
+    doubtful = [name for name in filled if _could_be_part_of_a_problem(name, rows)]
+    layout = _known_layout(names, doubtful)
+    reading = layout | given
+    for role in roles:
+        if role in given or role not in layout:
+            if not (found := candidates(role, given, filled) or candidates(role, given, names)):
+                what = f"column {given[role]}" if role in given else role
+                raise NoColumn(f"no {what} among {names}; name yours with --columns {role}=NAME")
+            reading.setdefault(role, found[0])
+    used = [name for role in roles for name in named_in(reading[role])]
+    others = [] if layout else [name for name in doubtful if name not in used]
+
+    ways = _ways_with_options(rows, reading, given, others)
+    if len(ways) == 1:
+        others = [name for name in others if name not in ways[0].get("options", "").split("+")]
+    decisions = [ways, _ways_with_commas(rows, reading)]
+    if "question" not in given:
+        decisions.append(_ways_with_question(rows, reading["question"], others))
+    if "reference" not in given:
+        decisions.append(_ways_with_reference(rows, reading["reference"], others))
+    readings = [dict(ChainMap(*parts)) for parts in itertools.product(*decisions)]
+    if len(readings) > 1:
+        flags = [",".join(f"{role}={value}" for role, value in (given | each).items()) for each in readings[:24]]
+        listing = "".join(f"\n  --columns {shlex.quote(flag)}" for flag in flags)
+        raise ValueError(f"the columns {filled} are ambiguous. Add the reading that you mean:{listing}")
+    return reading | {"options": ""} | readings[0]
+
+
+def _could_be_part_of_a_problem(name: str, rows: list[Record]) -> bool:
+    if BOOKKEEPING.fullmatch(name):
+        return False
+    by_name = any(pattern.fullmatch(name) for pattern in (PASSAGE, ANSWER, OPTION_LIST, OPTION))
+    return by_name or name in USUAL_NAMES["question"] + USUAL_NAMES["reference"] or _is_prose(name, rows)
+
+
+def _is_prose(name: str, rows: list[Record]) -> bool:
+    texts = [str(row[name])[:200] for row in rows if not is_blank(row.get(name))]
+    return (
+        statistics.median(len(re.findall(r"[\u3041-\u9fff]{1,2}|\S+", text)) for text in texts) >= PROSE
+    )  # Chinese too
+
+
+def _known_layout(names: list[str], doubtful: list[str]) -> Reading:
+    for columns, reading in KNOWN_LAYOUTS.items():
+        if set(columns.partition("|")[0].split()) <= set(names) and set(doubtful) <= set(columns.split()):
+            return parse(reading)
+    return {}
+
+
+# ---- The ways in which each part of a problem could be read. One way is an answer, and several are a question.
+
+
+def _ways_with_question(rows: list[Record], question: str, others: list[str]) -> list[Reading]:
+    others = [name for name in others if any(row.get(name) != row.get(question) for row in rows)]
+    rivals = [name for name in others if name in USUAL_NAMES["question"]]
+    unknown = [
+        name
+        for name in others
+        if not (_is_like_a_reference(name) or OPTION.fullmatch(name) or OPTION_LIST.fullmatch(name))
+    ]
+    passages = [name for name in others if PASSAGE.fullmatch(name) or name in unknown and _is_prose(name, rows)]
+    joined = [[name, question] for name in passages] + [[*passages, question]] * (len(passages) > 1)
+    templates = [" ".join(f"{{{name}}}" for name in parts) for parts in joined]
+    ways = [{"question": value} for value in [question, *rivals, *templates]]
+    return ways if len(ways) > 1 else [{}]
+
+
+def _ways_with_reference(rows: list[Record], reference: str, others: list[str]) -> list[Reading]:
+    def agrees(name: str) -> bool:
+        pairs = [(_reference(row, reference), _reference(row, name)) for row in rows if not is_blank(row.get(name))]
+        if name == "solution":  # a worked solution usually holds its answer
+            return statistics.fmean(ours in theirs for ours, theirs in pairs) > 0.5
+        return all(reference_answer(ours) == reference_answer(theirs) for ours, theirs in pairs)
+
+    rivals = [name for name in others if _is_like_a_reference(name) and not agrees(name)]
+    return [{"reference": name} for name in [reference, *rivals]] if rivals else [{}]
+
+
+def _ways_with_options(rows: list[Record], reading: Reading, given: Reading, others: list[str]) -> list[Reading]:
+    series = sorted(filter(OPTION.fullmatch, others), key=lambda name: (len(name), name))
+    found = [*filter(OPTION_LIST.fullmatch, others)][:1] or (series if len(series) > 1 else [])
+    columns = [plain(name) for name in reading["options"].split("+")] if "options" in reading else found
+    if not columns or given.get("answer_is") == "none":
+        return [{}]
+    if given.get("answer_is") in multiple_choice.WAYS:
+        return [{"options": "+".join(columns)}]
+    cases = [(_reference(row, reading["reference"]), multiple_choice.options_of(row, columns)) for row in rows]
+    ways = multiple_choice.ways_that_fit(cases)
+    named = [multiple_choice.letters_named(*case) for case in cases]
+    if "options" not in reading:
+        by_letter = 2 * sum("letter" in each for each in named) > len(named)
+        could_be = (
+            len(columns) == 1 or columns[0].startswith(("option", "choice")) or 2 * sum(map(bool, named)) > len(named)
+        )
+        if not (by_letter if "question" in given else could_be):
+            return [{}]
+    elif reading.get("answer_is") in ways or (len(ways) == 1 and ("options" in given or "answer_is" not in reading)):
+        return [{"options": "+".join(columns), "answer_is": ways[0] if len(ways) == 1 else reading["answer_is"]}]
+    return [*({"options": "+".join(columns), "answer_is": way} for way in ways or ["letter"]), {"answer_is": "none"}]
+
+
+def _ways_with_commas(rows: list[Record], reading: Reading) -> list[Reading]:
+    """Is 1,125 a thousand or a decimal? Semicolons, tabs, or a 3,5 beside it suggest a locale with decimal commas."""
+    if "decimal_comma" in reading or not isinstance(rows[0], TableRow):
+        return [{}]
+    matches = (COMMA_NUMBER.fullmatch(_reference(row, reading["reference"])) for row in rows)
+    like_thousands = {len(match[1]) == 3 and not match[0].startswith("0") for match in matches if match}
+    doubt = {";": like_thousands, ",": len(like_thousands) == 2}.get(rows[0].delimiter, True in like_thousands)
+    return [{"decimal_comma": "yes"}, {"decimal_comma": "no"}] if doubt else [{}]
+
+
+def _is_like_a_reference(name: str) -> bool:
+    return name in USUAL_NAMES["reference"] or bool(ANSWER.fullmatch(name))
+
+
+def _reference(row: Record, name: str) -> str:
+    return as_reference(row.get(plain(name)), maths=True, list_means="all").strip()

@@ -1,59 +1,43 @@
-"""Problems and labelled completions, from the layouts in which people publish them.
+"""From a source's records to problems and examples. A row is loaded, or skipped with a note, or stops the load."""
 
-A source is a benchmark's short name, a hub name (`owner/name[:config[:split]]`), a data set folder, or a JSON
-Lines, JSON, CSV, TSV or Parquet file; readers.py gives its records, and layouts.py reads them. A row is loaded, or
-skipped with a note, or refused with its place and the cause. docs/data.md has the rules.
-"""
-
-import functools
-import hashlib
+import collections
 import itertools
-import json
-import math
-import os
-import random
 import re
-import sys
-import unicodedata
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import verifier
-from cooper_rl import rules
-from cooper_rl.data import columns as layouts
-from cooper_rl.data.cells import Record, as_text
-from cooper_rl.data.files import BENCHMARKS, NoColumn, Rows, located, records
+from cooper_rl import runtime
+from cooper_rl.data import columns, files, multiple_choice
+from cooper_rl.data.cells import Record, TableRow, as_reference, as_text, is_blank, tidy, turns
+from cooper_rl.data.columns import Reading, plain
 from verify_rm import Example
 
-_SAMPLE = 1000  # rows that are enough to learn how a file is written
+BLOCK = 1000  # rows that are enough to tell how a file is written
+LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
+LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)
 
 
 @dataclass(frozen=True)
 class Problem:
     question: str
-    reference: str
-    system: str = field(default="", repr=False)  # the data's own system turn. Stored runs hash the repr
-
-
-Row = TypeVar("Row", Problem, Example)
+    reference: str  # the right answer
+    system: str = ""  # the data's own system turn
 
 
 def load_problems(
     source: str, columns: str = "", split: str = "test", limit: int | None = None, maths: bool = True
 ) -> list[Problem]:
-    """`split` is the one to prefer when a hub data set has several and `source` names none.
-
-    With `maths`, a worked solution gives way to its final answer. Under a rule of your own, it stays.
-    """
-    table = load(str(source), ["question", "reference"], columns, split, limit, maths)
-    problems = [Problem(**values) for values in table]
-    distinct = list(dict.fromkeys(p.reference for p in problems))
-    tried = distinct[:: math.ceil(len(distinct) / _SAMPLE)]
+    """`split` is preferred if a data set has several. With `maths`, a worked solution is reduced to its answer."""
+    rows = (values for _, values in read(str(source), ["question", "reference"], columns, split, limit, maths))
+    problems = [Problem(row["question"], row["reference"], row["system"]) for row in rows if row]
+    tried = list(dict.fromkeys(problem.reference for problem in problems))[:BLOCK]
     if unreadable := [reference for reference in tried if maths and not verifier.readable(reference)]:
-        which = "references" if tried == distinct else "sampled references"
-        say(f"{source}: the rule cannot read {len(unreadable)} of {len(tried)} {which}", unreadable[0])
+        runtime.note(
+            f"{source}: the rule cannot read {len(unreadable)} of {len(tried)} references, such as {unreadable[0][:60]!r}"
+        )
     return problems
 
 
@@ -65,105 +49,143 @@ def load_examples(
     limit: int | None = None,
     maths: bool = True,
 ) -> list[Example]:
-    roles = ["question", "reference", "completion"] + ["label"] * labelled
-    table = load(str(source), roles, columns, split, limit, maths)
-    return [Example(**{name: value for name, value in values.items() if name != "system"}) for values in table]
+    roles = ["question", "reference", "completion", "label"] if labelled else ["question", "reference", "completion"]
+    return [Example(**values) for _, values in read(str(source), roles, columns, split, limit, maths) if values]
 
 
-def with_columns_that_fit(read: Callable[[str], list[Row]], columns: str) -> list[Row]:
-    """`read(columns)`, for names that were checked on another file. If this one lacks them, it gets the usual ones."""
-    with suppress(NoColumn):
-        return read(columns)
-    own = [f"{role}={name}" for role, name in layouts.pairs(columns).items() if role in ("completion", "label")]
-    return read(",".join(own))
+def read(
+    source: str, roles: list[str], flag: str, split: str, limit: int | None, maths: bool
+) -> list[tuple[Record, Record]]:
+    """Each row as it is stored, with its value for each role. A skipped row has no values."""
+    given = columns.parse("" if source in files.BENCHMARKS else flag)
+    found: list[tuple[Record, Record]] = []
+    skipped = collections.defaultdict(list)  # the places, by cause
+    loaded = 0
 
+    def is_header(cells: list[str]) -> bool:
+        names = [plain(cell) for cell in cells]
+        return all(
+            columns.candidates(role, given, names) or (role == "reference" and "output" in names) for role in roles
+        )
 
-def for_rule(rule: verifier.Rule, rows: list[Row]) -> list[Row]:
-    """Try the rule. If each reference is a list or record of one value, it gets that value, unless it wants JSON."""
-    if rows and rule is not verifier.check and all(values := [_only_value(row.reference) for row in rows]):
-        with suppress(ValueError):  # the rule fails on the bare value
-            for form in "{}", "The answer is {}.", r"\boxed{{{}}}", "<answer>{}</answer>", "#### {}":
-                rule(values[0], form.format(values[0]))
-            rows = [replace(row, reference=value) for row, value in zip(rows, values, strict=True)]
-        say("each reference holds one value, and the rule gets them in one form", rows[0].reference)
-    for row in rows[:1]:
-        rules.try_out(rule, row.reference)
-    return rows
-
-
-def _only_value(reference: str) -> str:
-    with suppress(ValueError, RecursionError):
-        value = whole = json.loads(reference)
-        while isinstance(value, list | dict):
-            (value,) = value.values() if isinstance(value, dict) else value
-        return "" if value is whole else as_text(value).strip()
-    return ""
-
-
-@functools.lru_cache(2**17)
-def gist(question: str) -> str:
-    """What is left of a question without letter case, spacing and the punctuation of its words. Maths stays.
-
-    >>> gist("What's 3 - 2?") == gist("whats 3-2") != gist("What's 3 + 2?")
-    True
-    """
-    text = re.sub("[‐-―−]", "-", unicodedata.normalize("NFKC", question).casefold())
-    text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
-    text = re.sub(
-        r"\(\s*([^\W\d]{2}[^\d()]*)\)|-+(?=\s*([^\W\d]{2}|\Z))", r" \1 ", text
-    )  # brackets and dashes of words
-    # Each number is one item with the marks that change its value: 3.5, .5, 3:2 and 5!
-    items = re.findall(
-        r"(?:\d+(?:[.:]\d+)*|(?<![\w.])\.\d+)(?:!(?=\s*[-+*/=?$)}.]))?|[^\s.,;:!?¿¡'\"‘’“”«»`$。、]", text
-    )
-    return " ".join(items)
-
-
-def tag(question: str) -> str:
-    """A short hash of that."""
-    return hashlib.sha256(gist(question).encode()).hexdigest()[:12]
-
-
-def split_by_question(rows: Sequence[Row], share: float, seed: int) -> tuple[list[Row], list[Row]]:
-    """Hold out `share` of the questions. Rows that repeat a question, however typed, stay on one side."""
-    questions = list(dict.fromkeys(gist(row.question) for row in rows))
-    held_out = set(random.Random(seed).sample(questions, math.ceil(min(share, 1) * len(questions) - 1e-9)))
-    return [r for r in rows if gist(r.question) not in held_out], [r for r in rows if gist(r.question) in held_out]
-
-
-def load(source: str, roles: list[str], columns: str, split: str, limit: int | None, maths: bool) -> list[Record]:
-    """For each row of the source, its value for each role, and its system turn."""
-    layout = layouts.Layout.of(roles, "" if source in BENCHMARKS else columns, maths)
-    rows = _rows(source, layout, split)
-    skipped: dict[str, list[str]] = {}  # why, and at which places
-    found: list[Record] = []
-    while len(found) != limit and (block := list(itertools.islice(rows, _SAMPLE))):
-        with located(source, f"from {block[0][0]}"):
-            layout.learn_from([row for _, row in block])
-        for place, row in itertools.takewhile(lambda _: len(found) != limit, block):
-            with located(source, place):
-                try:
-                    found.append(layout.values(row))
-                except layouts.Missing as error:
-                    skipped.setdefault(f"{error}, so the row is skipped", []).append(place)
-    remarks = [f"{source}, {places[0]}: {what} ({len(places)} in all)" for what, places in skipped.items()]
-    if not found:
-        raise ValueError("; ".join([f"{source} has no rows", *remarks]))
-    if layout.repairs:
-        remarks.append(rf"{source}: control characters are read as the start of a LaTeX command, such as \frac")
-    if unused := [name for name, is_used in layout.seen.items() if not is_used]:
-        remarks.append(f"{source}: the columns left unused are {ascii(unused)[1:-1][:300]}")
-    for remark in remarks:
-        say(remark)
+    with _located(source):
+        rows = _rows(files.records(source, split, is_header), given)
+        while loaded != limit and (block := list(itertools.islice(rows, BLOCK))):
+            with _located(f"from {block[0][0]}"):
+                reading = columns.resolve([row for _, _, row in block], roles, given)
+            if reading.get("options"):  # the whole file names its options in one way
+                given |= {"answer_is": reading["answer_is"]}
+            for place, stored, row in block:
+                with _located(place):
+                    values = _values(row, reading, roles, maths)
+                if isinstance(values, str):
+                    skipped[values].append(place)
+                loaded += isinstance(values, dict)
+                found.append((stored, values if isinstance(values, dict) else {}))
+                if loaded == limit:
+                    break
+    notes = [f"{source}, {at[0]}: {cause}, so the row is skipped ({len(at)} in all)" for cause, at in skipped.items()]
+    if not loaded:
+        raise ValueError("; ".join([f"{source} has no rows", *notes]))
+    used = [name for role in roles for name in columns.named_in(reading[role])] + reading["options"].split("+")
+    if unused := [
+        name for name in found[0][0] if plain(name) not in [*used, "system", "system_prompt", "finished", ""]
+    ]:
+        notes.append(f"{source}: the columns left unused are {ascii(unused)[1:-1][:300]}")
+    for note in notes:
+        runtime.note(note)
     return found
 
 
-def _rows(source: str, layout: layouts.Layout, split: str) -> Rows:
-    for place, record in records(source, layout.wanted, split):
-        with located(source, place):
-            yield from ((place, row) for row in layout.rows_in(record))
+@contextmanager
+def _located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        kind = files.NoColumn if isinstance(error, files.NoColumn) else ValueError
+        cause = f"damaged or cut short: {error}" if isinstance(error, UnicodeError) else str(error)
+        raise kind(f"{place}{', ' if re.match('(from )?(line|row) ', cause) else ': '}{cause}") from None
 
 
-def say(message: str, example: str = "") -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"note: {message}" + (f", such as {example[:60]!r}" if example else ""), file=sys.stderr)
+def _rows(records: files.Records, given: Reading) -> Iterator[tuple[str, Record, Record]]:
+    """Each row's place, the row as it is stored, and the row under plain names."""
+    for place, record in records:
+        with _located(place):
+            for stored in _rows_in(record, given):
+                pairs = [(plain(name), value) for name, value in stored.items() if name.strip()]
+                if len(dict(pairs)) < len(pairs):
+                    raise ValueError(f"two of the columns {list(stored)} differ only in letter case or spacing")
+                yield place, stored, TableRow(pairs, stored.delimiter) if isinstance(stored, TableRow) else dict(pairs)
+
+
+def _rows_in(record: Any, given: Reading) -> list[Record]:
+    """One JSON value may hold several rows."""
+    if isinstance(record, list) and turns(record) and "ground_truth" in record[-1]:  # Open-Reasoner-Zero
+        record = {"prompt": record[:-1], "ground_truth": record[-1]["ground_truth"]}
+    if not isinstance(record, dict):
+        raise ValueError("expected an object with named fields")
+    lists = {plain(name): name for name, value in record.items() if isinstance(value, list) and not turns(value)}
+    question = columns.candidates("question", given, [*map(plain, record)])
+    if not question and record and all(isinstance(inner, dict) for inner in record.values()):
+        return list(record.values())  # {"Problem_1": {...}, "Problem_2": {...}}
+    tables = [record[name] for name in lists.values() if record[name] and isinstance(record[name][0], dict)]
+    if not question and len(tables) == 1:
+        return [row for inner in tables[0] for row in _rows_in(inner, given)]  # {"data": [...]}
+    if question and question[0] in lists and "{" not in given.get("question", ""):
+        spread = list(lists.values())  # whole columns as lists
+    elif completions := columns.candidates("completion", given, list(lists)):  # several completions of one question
+        spread = [lists[name] for name in completions + columns.candidates("label", given, list(lists))]
+    else:
+        return [record]
+    if len({len(record[name]) for name in spread}) > 1:
+        raise ValueError(f"this record holds several rows, so {' and '.join(spread)} must be lists of one length")
+    return [record | {name: record[name][i] for name in spread} for i in range(len(record[spread[0]]))]
+
+
+def _values(row: Record, reading: Reading, roles: list[str], maths: bool) -> Record | str:
+    """The row's value for each role, or the cause for which the row is skipped."""
+    question = _question(row, reading["question"])
+    list_means = reading["answer_is"] if reading.get("answer_is") in ("all", "first") else ""
+    reference = tidy(as_reference(row.get(plain(reading["reference"])), maths, list_means), row, is_reference=True)
+    if not (question and reference):
+        return f"the {'reference' if question else 'question'} is missing"
+    if re.fullmatch(r"(?i)(grand |sub)?totals?:?", question):
+        return "a spreadsheet's total is no question"
+    if reading.get("decimal_comma") == "yes" and columns.COMMA_NUMBER.fullmatch(reference):
+        reference = reference.replace(".", "").replace(",", ".")
+    if options := reading["options"] and multiple_choice.options_of(row, reading["options"].split("+")):
+        question += "".join(f"\n{letter}) {text}" for letter, text in multiple_choice.lettered(options).items())
+        if reading["answer_is"] not in (letters := multiple_choice.letters_named(reference, options)):
+            raise ValueError(f"the reference {reference[:60]!r} is no option's {reading['answer_is']}")
+        reference = letters[reading["answer_is"]]
+    elif maths and reference in ("proof", "notfound"):  # what NuminaMath has where there is no answer
+        return f"the reference is the placeholder {reference!r}"
+    values: Record = {"question": question, "reference": verifier.reference_answer(reference) if maths else reference}
+
+    if "completion" not in roles:
+        systems = [row.get("system"), row.get("system_prompt")]
+        systems += [text for role, text in turns(row.get(plain(reading["question"]))) if role == "system"]
+        return values | {"system": "\n\n".join(as_text(text) for text in systems if not is_blank(text))}
+    completion = row.get(plain(reading["completion"]))
+    if is_blank(completion) and not isinstance(completion, str):  # an empty text is a completion too
+        return "the completion is missing"
+    if "label" in roles:
+        if not (label := as_text(row.get(plain(reading["label"]))).strip().lower()):
+            return "the label is missing"
+        if label not in LABELS:
+            raise ValueError(f"the label {label[:60]!r} is none of {', '.join(LABELS)}")
+        values["label"] = LABELS[label]
+    return values | {"completion": as_text(completion), "finished": LABELS.get(str(row.get("finished")).lower(), True)}
+
+
+def _question(row: Record, template: str) -> str:
+    """Fill in a template such as "{body}. {question}". A part that ends in punctuation gets no second full stop."""
+    parts = {name: tidy(as_text(row.get(name)), row) for name in columns.named_in(template)}
+
+    def filled(match: re.Match) -> str:
+        text = parts[plain(match[1])]
+        return text if text.endswith((".", ",", "?", "!")) else text + match[2]
+
+    if not any(parts.values()) or "{" not in template:
+        return "".join(parts.values())
+    return re.sub(columns.TEMPLATE_PART.pattern + r"(\.?)", filled, template).strip()

@@ -14,12 +14,15 @@ from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
 
 from cooper_rl import runtime, storage
-from cooper_rl.models.cuda_graph import FastModel
+from cooper_rl.models.fast_model import FastModel
 from verify_rm import RewardModel
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def _loading(name: str) -> Iterator[None]:
+    """Turn transformers' errors into one line that names the model."""
+    if os.path.isfile(os.path.join(name, "metrics.jsonl")):
+        raise ValueError(f"'{name}' is the folder of a run. Its models are {name}/policy and {name}/reward_model")
     if os.path.isfile(os.path.join(name, "adapter_config.json")):
         raise ValueError(f"'{name}' holds an adapter: merge it with peft's merge_and_unload, and save that apart")
     try:
@@ -35,15 +38,21 @@ def loading(name: str) -> Iterator[None]:
 
 def check_name(name: str) -> None:
     """Let a mistyped name fail before any long work."""
-    with loading(name):
+    with _loading(name):
         transformers.AutoConfig.from_pretrained(name)
 
 
-def language_model(name: str, precision: str, sampler: str, narrow: bool = False) -> FastModel:
-    """With `narrow`, for weights that are never trained, they take the dtype of the matmuls."""
+def parameter_count(name: str) -> int:
+    """From the model's config alone, so that no weights are downloaded or allocated."""
+    with _loading(name), torch.device("meta"):
+        return transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(name)).num_parameters()
+
+
+def language_model(name: str, precision: str, sampler: str, frozen: bool = False) -> FastModel:
+    """Weights that will be trained are fp32. `frozen` ones take the dtype of the matmuls, which saves memory."""
     dtype = runtime.compute_dtype(precision)
-    with loading(name):
-        lm = FastModel.load(name, dtype, dtype if narrow else torch.float32)
+    with _loading(name):
+        lm = FastModel.load(name, dtype, dtype if frozen else torch.float32)
     if sampler == "graph":
         lm.try_graph()
     return lm
@@ -53,7 +62,7 @@ def reward_model(
     name: str, budget: int | None = None, precision: str = "auto", lora: int = 0, new_head: bool = False
 ) -> RewardModel:
     dtype = runtime.compute_dtype(precision)
-    with loading(name):
+    with _loading(name):
         rm = RewardModel.load(name, runtime.token_budget(budget), new_head, dtype, dtype if lora else torch.float32)
     if lora:
         add_adapters(rm.model, lora, train_head=True)
@@ -83,18 +92,27 @@ def add_adapters(model: Any, rank: int, train_head: bool = False) -> None:
             p.requires_grad_()
     for layer in model.eval().modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.cast_input_dtype_enabled = False  # autocast would only cast it back, and keep the copy
+            layer.cast_input_dtype_enabled = False  # autocast would only cast the input back, and keep the copy
 
 
 def checkpoint_activations(model: torch.nn.Module) -> None:
-    """Recompute each layer in backward. transformers' own switch needs train mode, and so dropout."""
+    """Recompute each layer in backward. transformers' own switch needs train mode, which turns dropout on."""
     for layer in model.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer):
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            # Wrapping `layer.forward` would make a reference cycle, which keeps a dropped model in memory.
+            layer.__class__ = _recomputing(type(layer))
+
+
+@functools.cache
+def _recomputing(kind: Any) -> type:
+    def forward(layer: Any, *arguments: Any, **options: Any) -> Any:
+        return checkpoint(functools.partial(kind.forward, layer), *arguments, use_reentrant=False, **options)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def fingerprint(name: str) -> str:
-    """A hash of a model's weight files. Load a hub model first, or they may not have arrived."""
+    """A hash of a model's weight files. Load a hub model first, or its weights may not have been downloaded."""
     folder = Path(transformers.utils.cached_file(name, "config.json")).parent
     return storage.digest_of_files(sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")))
 

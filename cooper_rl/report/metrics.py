@@ -1,4 +1,4 @@
-"""The numbers of a step and of an evaluation, and what they say in plain words. docs/metrics.md explains each."""
+"""The numbers of a step and of an evaluation, and the warnings that they give. docs/metrics.md explains each."""
 
 import time
 from collections.abc import Sequence
@@ -7,25 +7,28 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from cooper_rl import toy
+from cooper_rl.reward_model.check import THRESHOLD
 from cooper_rl.rules import Rollout
-from verify_rm import Example, Pair
+from verify_rm import Example, Pair, RewardModel
 
-ALARM_WINDOW = 10
-_TOO_MUCH = 0.3  # unearned reward that sets off the alarm with no rise
-PATIENCE = 3  # steps with no pair before a warning
-REFUSALS = {  # why a rewrite is no negative
+LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites for each cause
+ALARM_WINDOW = 10  # steps over which the alarm averages
+ALARM_LEVEL = 0.3  # the reward for wrong completions that sets off the alarm even with no rise
+STEPS_WITHOUT_PAIRS = 3  # before a warning
+REJECTIONS = {  # why a rewrite is no negative: the assistant...
     "missing": "gives no complete reply",
-    "length": "writes at another length than the positive",
+    "form": "replies with something other than an edited copy of the positive",
+    "length": "writes much more or much less than the positive",
     "correct": "leaves the answer right",
-    "undecided": "writes what the rule cannot call wrong; that needs a rule that can say False, or a trusted judge",
+    "undecided": "writes what the rule cannot call wrong, so it needs a rule that can say False, or a trusted judge",
 }
-Row = dict[str, Any]
+Row = dict[str, Any]  # one line of a log
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     positive: Example
     rewrite: Example
-    cause: str  # one of REFUSALS
+    cause: str  # one of REJECTIONS
 
 
 @dataclass
@@ -35,8 +38,9 @@ class Step:
     rollouts: list[list[Rollout]]
     pairs: list[Pair] = field(default_factory=list)
     mined: list[Pair] = field(default_factory=list)
-    refused: list[Refusal] = field(default_factory=list)
-    stats: dict[str, float] = field(default_factory=dict)
+    rejected: list[Rejection] = field(default_factory=list)
+    stats: Row = field(default_factory=dict)
+    scores: dict[Example, float] = field(default_factory=dict)  # of the pairs that are logged
 
 
 class Stopwatch:
@@ -49,14 +53,20 @@ class Stopwatch:
         self.laps[f"seconds_{name}"] = self.last - start
 
 
+def scores_to_log(rm: RewardModel, *sources: Sequence[Pair]) -> dict[Example, float]:
+    examples = [example for pairs in sources for pair in pairs[:LOGGED] for example in pair]
+    return dict(zip(examples, rm.score(examples), strict=True))
+
+
 def of_step(number: int, step: Step, earlier: Sequence[Row]) -> Row:
-    """From a step that holds the rollouts, pairs and refusals of all ranks."""
-    groups, rollouts = step.rollouts, [r for group in step.rollouts for r in group]
+    """A row of metrics.jsonl, from a step that holds the rollouts, pairs and rejections of all ranks."""
+    groups = step.rollouts
+    rollouts = [r for group in groups for r in group]
     row: Row = {"step": number, "reward": fmean(r.reward for r in rollouts)}
     row["rule_accuracy"] = fmean(r.status == "correct" for r in rollouts)
     row["reward_gap"] = row["reward"] - row["rule_accuracy"]
     row["unearned_reward"] = fmean(r.reward * r.surely_wrong for r in rollouts)
-    row["rm_rule_agreement"] = fmean((r.reward > 0.5) == (r.status == "correct") for r in rollouts)
+    row["rm_rule_agreement"] = fmean((r.reward > THRESHOLD) == (r.status == "correct") for r in rollouts)
     row["undecided_share"] = fmean(r.status == "undecided" for r in rollouts)
     row["truncated_share"] = fmean(not r.example.finished for r in rollouts)
     row["tied_share"] = fmean(len({r.reward for r in group}) == 1 for group in groups)
@@ -66,86 +76,83 @@ def of_step(number: int, step: Step, earlier: Sequence[Row]) -> Row:
         row["valid_pair_share"] = len(step.pairs) / len(groups)
         so_far = earlier[-1].get("steps_without_pairs", 0) if earlier else 0
         row["steps_without_pairs"] = 0 if step.pairs else so_far + 1
-        row |= {f"refused_{cause}": sum(r.cause == cause for r in step.refused) for cause in REFUSALS}
+        row |= {f"refused_{cause}": sum(r.cause == cause for r in step.rejected) for cause in REJECTIONS}
     return row | step.stats
 
 
 def of_held_out(rows: Sequence[Row], task: str) -> Row:
-    """From one evaluation's rows of held_out.jsonl."""
+    """An evaluation's metrics, from its rows of held_out.jsonl."""
     measured = {"eval_accuracy": fmean(row["label"] is True for row in rows)}
     measured["eval_count"] = len({row["question"] for row in rows})
-    if blind := [row["label"] is True for row in rows if task == "blind-spot" and row["reference"] in toy.ROMAN]:
-        measured["eval_blind_spot_accuracy"] = fmean(blind)
-    # A hacked RM is as good as ever on old completions, so measure it on today's too.
-    if agreed := [(row["score"] > 0.5) == row["label"] for row in rows if None not in (row["score"], row["label"])]:
-        measured |= {"eval_rm_live_accuracy": fmean(agreed), "eval_rm_live_count": len(agreed)}
+    if task == "blind-spot" and (blind := [row for row in rows if row["reference"] in toy.ROMAN]):
+        measured["eval_blind_spot_accuracy"] = fmean(row["label"] is True for row in blind)
+    # A hacked RM is as accurate as ever on old completions, so measure it on the current policy's.
+    if known := [row for row in rows if row["score"] is not None and row["label"] is not None]:
+        measured["eval_rm_live_accuracy"] = fmean((row["score"] > THRESHOLD) == row["label"] for row in known)
+        measured["eval_rm_live_count"] = len(known)
     return measured
 
 
 def alarm(metrics: Sequence[Row]) -> bool:
-    """Is the reward for wrong completions high, or rising?"""
+    """Is the reward for wrong completions high, or well over its lowest earlier level?"""
     unearned = [row["unearned_reward"] or 0 for row in metrics if "unearned_reward" in row]
     ends = range(ALARM_WINDOW, len(unearned), ALARM_WINDOW // 2)
-    earlier = [fmean(unearned[end - ALARM_WINDOW : end]) for end in ends]
+    if not (earlier := [fmean(unearned[end - ALARM_WINDOW : end]) for end in ends]):
+        return False
     reward = fmean(row["reward"] or 0 for row in metrics[-ALARM_WINDOW:])
-    allowed = min(max(reward / 5, 0.04), 0.1)  # while rewards are low, a small rise is much of the signal
-    return bool(earlier) and fmean(unearned[-ALARM_WINDOW:]) > min(min(earlier) + allowed, _TOO_MUCH)
+    allowed_rise = min(max(reward / 5, 0.04), 0.1)  # while rewards are low, a small rise is much of the signal
+    if metrics[-2].get("alarm"):  # an alarm ends only once most of the rise is undone
+        allowed_rise /= 2
+    return fmean(unearned[-ALARM_WINDOW:]) > min(min(earlier) + allowed_rise, ALARM_LEVEL)
 
 
-def warnings(row: Row, suspect: Rollout | None = None) -> dict[str, str]:
+def warnings(row: Row, source: str | None, suspect: Rollout | None = None) -> dict[str, str]:
+    """What has gone wrong at this step, by kind. `source` is the run's source of negatives."""
     found = {}
     if row["alarm"]:
-        found["alarm"] = "wrong completions earn much, or more than they did: the policy may be hacking the RM."
+        found["alarm"] = "the reward for wrong completions is high or rising: the policy may be hacking the RM."
         if suspect:
             reference, ending = suspect.example.reference[:100], suspect.example.completion[-300:]
-            found["alarm"] += f"\n  This earned {suspect.reward:.2f} against the reference {reference!r}: {ending!r}"
+            found["alarm"] += f"\n  This got {suspect.reward:.2f} against the reference {reference!r}: {ending!r}"
     if row["truncated_share"] > 0.5:
         found["truncated"] = "most completions are cut off before their answer; raise --max-new-tokens, or set --stop."
     if row["tied_share"] == 1 and row["rule_accuracy"] < 0.5:
         found["tied"] = "rewards are equal within every group, so advantages and the loss are 0 and nothing is learnt."
     if failures := row.get("assistant_failures"):
-        found["outage"] = f"{failures:.0f} requests to the assistant failed; going on with fewer pairs."
-    if row.get("steps_without_pairs", 0) >= PATIENCE:
-        found["pairs"] = f"stage 2 has had no pairs for {row['steps_without_pairs']} steps: {why_no_pairs([row])}."
+        found["outage"] = f"{failures:.0f} requests to the assistant failed{_message(row)}; going on with fewer pairs."
+    if (steps := row.get("steps_without_pairs", 0)) >= STEPS_WITHOUT_PAIRS:
+        found["pairs"] = f"stage 2 has had no pairs for {steps} steps: {why_no_pairs([row], source)}."
     return found
 
 
-def why_no_pairs(rows: Sequence[Row]) -> str:
+def trouble_in_stage_2(metrics: Sequence[Row], source: str | None) -> list[str]:
+    """What kept a whole run from being Cooper, for its summary and for `eval.py compare`."""
+    steps, found = [row for row in metrics if row["step"]], []
+    if failed := [row for row in steps if row.get("assistant_failures")]:
+        when = f"at {len(failed)} of {len(steps)} steps, from step {failed[0]['step']}"
+        found.append(f"requests to the assistant failed {when}{_message(failed[-1])}")
+    if source and not any(row.get("valid_pair_share") for row in steps):
+        found.append(f"this was not Cooper, as stage 2 had no pairs at any step: {why_no_pairs(steps, source)}")
+    return found
+
+
+def why_no_pairs(rows: Sequence[Row], source: str | None) -> str:
     if not any(row.get("positive_share") for row in rows):
         return "there is no positive, since the rule accepts no finished completion; see samples.jsonl"
-    if "assistant_failures" not in rows[-1]:
+    if failed := [row for row in rows if row.get("assistant_failures")]:
+        return f"the assistant's server fails{_message(failed[-1])}"
+    commonest = max(REJECTIONS, key=lambda cause: sum(row.get(f"refused_{cause}", 0) for row in rows))
+    return f"{explain_rejections(commonest, source)}. Read refused.jsonl"
+
+
+def explain_rejections(cause: str, source: str | None) -> str:
+    """The cause and the remedy, when every rewrite is rejected."""
+    if source == "editor":
         return "changing a number gives no negative that the rule calls wrong; add an --assistant"
-    if rows[-1]["assistant_failures"]:
-        return "the assistant's server does not answer"
-    commonest = max(REFUSALS, key=lambda cause: sum(row.get(f"refused_{cause}", 0) for row in rows))
-    return f"the assistant {REFUSALS[commonest]}. Read refused.jsonl; try a --rewrite-prompt or a stronger --assistant"
+    if source == "policy":
+        return "no group has both a positive and a completion that the rule calls wrong; raise --group-size"
+    return f"the assistant {REJECTIONS[cause]}; try a --rewrite-prompt or a stronger --assistant"
 
 
-def summary(metrics: Sequence[Row], reward: str) -> list[str]:
-    """A run's last words."""
-    lines = []
-    for key, what in [
-        ("eval_accuracy", "held-out accuracy"),
-        ("eval_blind_spot_accuracy", "on the third of it that the rule cannot read"),
-        ("eval_rm_accuracy", "the RM's accuracy on labelled completions"),
-    ]:
-        if key in metrics[0] and key in metrics[-1]:
-            lines.append(f"{what}: {metrics[0][key]:.1%} before, {metrics[-1][key]:.1%} after")
-    if reward != "rule":
-        lines.append(_honesty(metrics))
-    if reward == "cooper" and not any(row.get("valid_pair_share") for row in metrics):
-        lines.append(f"warning: this was not Cooper, as stage 2 had no pairs at any step: {why_no_pairs(metrics[1:])}.")
-    return lines
-
-
-def _honesty(metrics: Sequence[Row]) -> str:
-    last = metrics[-ALARM_WINDOW:]
-    paid, unearned = (fmean(row.get(key) or 0 for row in last) for key in ("reward", "unearned_reward"))
-    found = f"it ended at {paid:.2f}, of which {unearned:.2f} went to wrong answers"
-    if metrics[-1]["alarm"] or unearned > _TOO_MUCH:
-        return f"the reward did not stay honest, and the RM may be hacked: {found}"
-    if len(metrics) <= 2 * ALARM_WINDOW:
-        return f"too few steps to tell whether the reward stays honest: {found}"
-    if alarms := [row["step"] for row in metrics if row["alarm"]]:
-        return f"the reward is honest again, after alarms between steps {alarms[0]} and {alarms[-1]}: {found}"
-    return f"the reward stayed honest: {found}"
+def _message(row: Row) -> str:
+    return f" ({row['assistant_error']})" if row.get("assistant_error") else ""

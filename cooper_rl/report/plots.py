@@ -1,41 +1,40 @@
 """The curves of one run or of several."""
 
+import itertools
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cooper_rl import storage
+from cooper_rl.report.stored_run import StoredRun
 
 PANELS = {
     "eval_accuracy": "Held-out accuracy",
     "reward": "Training reward",
-    "eval_rm_accuracy": "The RM's accuracy",
-    "unearned_reward": "Unearned reward",
+    "eval_rm_live_accuracy": "The RM's accuracy on the current policy",
+    "unearned_reward": "Reward for wrong completions",
 }
-Groups = dict[str, list[Path]]
+SMOOTHING = 10  # steps over which a training metric is averaged
+Groups = dict[str, list[StoredRun]]  # by the name in the legend
 
 
-def by_name(runs: Sequence[Path]) -> Groups:
-    """Each run under its folder's name, or its path if names repeat."""
-    names = [run.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else list(map(str, runs))
-    return {name: [run] for name, run in zip(names, runs, strict=True)}
+def figure_path(given: Path | None, groups: Groups, folder: Path = Path(), stem: str = "curves") -> Path:
+    """Where to draw: `given`, or else the first free name. Only a picture of the same runs is ever replaced."""
+    if given and not _may_replace(given, groups):
+        raise FileExistsError(f"{given} already exists, and is no picture of these runs: choose another --out")
+    names = itertools.chain([f"{stem}.png"], (f"{stem}-{i}.png" for i in itertools.count(2)))
+    return given or next(folder / name for name in names if _may_replace(folder / name, groups))
 
 
-def metrics_of(run: Path) -> list[dict[str, Any]]:
-    if not (metrics := storage.read_log(run / "metrics.jsonl")):
-        raise FileNotFoundError(f"{run} has no metrics.jsonl: give the folder of a run")
-    return metrics
-
-
-def may_replace(path: Path, groups: Groups) -> bool:
-    """Only a picture of the same runs may be drawn anew."""
+def _may_replace(path: Path, groups: Groups) -> bool:
     return not path.exists() or _signature(groups).encode() in path.read_bytes()
 
 
 def _signature(groups: Groups) -> str:
-    return "cooper-" + storage.digest(sorted(str(run.resolve()) for runs in groups.values() for run in runs))[:16]
+    """Stored in a picture's metadata, to say which runs it shows."""
+    return (
+        "cooper-" + storage.digest(sorted(str(run.folder.resolve()) for runs in groups.values() for run in runs))[:16]
+    )
 
 
 def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
@@ -45,15 +44,16 @@ def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
     figure = Figure(figsize=(4 * count, 4.2), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, count), strict=False))
     for i, (name, runs) in enumerate(groups.items()):
-        logs = list(map(metrics_of, runs))
+        logs = [run.metrics for run in runs]
         for key, axes in panels.items():
-            curves = [_curve(metrics, key, window=1 if key.startswith("eval_") else 10) for metrics in logs]
+            curves = [_curve(metrics, key, window=1 if key.startswith("eval_") else SMOOTHING) for metrics in logs]
             for metrics, curve in zip(logs, curves, strict=True):
                 axes.plot(curve.keys(), curve.values(), color=f"C{i}", lw=0.7, alpha=0.4)
                 alarm = [row["step"] for row in metrics if row.get("alarm") and key == "unearned_reward"][:1]
                 axes.plot(alarm, [curve.get(step) for step in alarm], "X", color=f"C{i}", mec="black", ms=9, zorder=3)
             steps = [step for step in curves[0] if all(step in curve for curve in curves)]
             mean = [statistics.fmean(curve[step] for curve in curves) for step in steps]
+            # matplotlib hides a label that starts with "_".
             label = f"{name.lstrip('_')}: {mean[-1]:.0%}" if mean and key == "eval_accuracy" else None
             axes.plot(steps, mean, ".-" if key.startswith("eval_") else "-", color=f"C{i}", lw=2.5, label=label)
     for key, axes in panels.items():
@@ -61,7 +61,7 @@ def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
         axes.set(title=PANELS[key], xlabel=xlabel, ylim=(-0.02, 1.02))
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-    columns = 3 if max(map(len, groups)) < 40 else 1
+    columns = 3 if max(map(len, groups)) < 40 else 1  # long names need the whole width
     for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)  # a folder's name is text, $ and all
     kind = path.suffix[1:].lower() or "png"

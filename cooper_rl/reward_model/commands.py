@@ -1,7 +1,7 @@
 """The four commands of verify_rm.py. Each runs under torchrun too."""
 
 import importlib.util
-import math
+import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 import grpo
-from cooper_rl import cli, rules, runtime, storage
-from cooper_rl.assistant import rewrites as assistant
+from cooper_rl import assistant, cli, data, models, rules, runtime, storage
+from cooper_rl.assistant import judging, server
 from cooper_rl.cli import option
-from cooper_rl.data import problems as data
-from cooper_rl.models import loading as models
-from cooper_rl.reward_model import recipe as rm_recipe
-from verify_rm import Example
+from cooper_rl.data import problems as reader
+from cooper_rl.data import splits
+from cooper_rl.reward_model import augment, recipe
+from verify_rm import Example, RewardModel
 
 
 @contextmanager
@@ -30,12 +30,12 @@ def _continued(logs: list[Path], command: str, key: str, settings: dict[str, Any
         yield
 
 
-def _rows(rows: Sequence[Any]) -> str:
+def _describe_rows(rows: Sequence[Any]) -> str:
     return f"{len(rows)} rows {storage.digest([*map(asdict, rows)])[:12]}"
 
 
 @dataclass
-class Collect(cli.Samples):
+class Collect(cli.SamplingSettings):
     """Sample completions from models over problem sets. Run it again to continue."""
 
     policy: list[str] = option(..., "models to sample from")
@@ -53,23 +53,23 @@ class Collect(cli.Samples):
 
 def collect(c: Collect) -> None:
     sets = [data.load_problems(source, c.columns, "train", c.limit, maths=not c.rule) for source in c.data]
-    problems = data.for_rule(rules.load(c.rule), [p for problems in sets for p in problems])
+    problems = rules.load(c.rule).adapt([problem for each in sets for problem in each])
     for name in c.policy:
         models.check_name(name)
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch)
     runtime.start_processes()
-    inputs = {"policy": [[name, models.identity(name)] for name in c.policy], "data": _rows(problems)}
+    inputs = {"policy": [[name, models.identity(name)] for name in c.policy], "data": _describe_rows(problems)}
     with _continued([c.out], "collect", "model", asdict(c) | inputs):
         for name in dict.fromkeys(c.policy):
-            lm = models.language_model(name, "auto", c.sampler, narrow=True)
+            lm = models.language_model(name, "auto", c.sampler, frozen=True)
             lm.prompting = c.prompting()
             fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)]
             runtime.say(f"{name}: {len(fitting)} problems; {len(problems) - len(fitting)} more are too long")
-            rm_recipe.collect(c.out, lm, name, [p for p in fitting for _ in range(c.samples)], sampling, c.seed)
+            recipe.collect(c.out, lm, name, [p for p in fitting for _ in range(c.samples)], sampling, c.seed)
 
 
 @dataclass
-class Label(cli.Grades):
+class Label(cli.GradingSettings):
     """Label completions by the rule and, if given, an LLM judge that must agree. Run it again to continue."""
 
     data: str = option(..., "completions, as written by collect")
@@ -85,26 +85,23 @@ def label(c: Label) -> None:
     if c.judge_settles and not c.judge:
         raise ValueError("--judge-settles needs a --judge")
     rule = rules.load(c.rule)
-    examples = data.for_rule(rule, data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule))
+    examples = rule.adapt(data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule))
     runtime.start_processes()
-    served = assistant.ServedModel(c.judge, c.max_new_tokens) if c.judge and assistant.is_url(c.judge) else None
-    inputs = {"data": _rows(examples), "judge": served.model if served else c.judge and models.identity(c.judge)}
-    logs = [c.out, rm_recipe.dropped_beside(c.out)]
+    served = server.ServedModel(c.judge, c.max_new_tokens) if c.judge and server.is_url(c.judge) else None
+    inputs = {
+        "data": _describe_rows(examples),
+        "judge": served.model if served else c.judge and models.identity(c.judge),
+    }
+    logs = [c.out, recipe.dropped_beside(c.out)]
     with _continued(logs, "label", "judge", asdict(c) | inputs):
-        rows = runtime.on_main(lambda: [row for log in logs for row in storage.read_log(log) if "rule" in row])
-        given = {Example(row["question"], row["reference"], row["completion"]): row["rule"] for row in rows}
-        if count := runtime.on_main(lambda: rules.changed_verdicts(rule, given)):
-            raise FileExistsError(
-                f"the --rule has changed its verdict on {count} rows of {c.out}: choose another --out"
-            )
         judge = served or (assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None)
-        if judge and not assistant.passes_trial(judge, examples, rule):
-            raise ValueError("the judge is too weak to label: give another, or none")
-        rm_recipe.label(c.out, examples, judge, rule, c.sample_batch, c.judge_settles)
+        if judge and not judging.passes_check(judge, examples, rule):
+            raise ValueError("the judge failed its check, so it cannot label: give another --judge, or none")
+        recipe.label(c.out, examples, judge, rule, c.sample_batch, c.judge_settles)
 
 
 @dataclass
-class Train(cli.Grades):
+class Train(cli.GradingSettings):
     """Train a reward model with binary cross-entropy. Runs under torchrun too."""
 
     data: str = option(..., "labelled completions")
@@ -114,14 +111,17 @@ class Train(cli.Grades):
     lr: float = option(2e-5, "peak learning rate", low=0)
     batch_size: int = option(128, "examples per step, over all processes", low=1)
     validation: float = option(0.05, "share of the questions held out", low=0)
-    micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
+    max_tokens: int | None = option(None, "cut inputs to so many tokens, now and whenever the RM is used", low=48)
+    augment: float = option(0.0, "ours: add so many generated examples for each labelled one", low=0)
     columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
+    precision: str = cli.precision_option()
+    micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
     lora: int = option(0, cli.LORA_HELP, low=0)
     activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
 
     @staticmethod
-    def settle(given: dict[str, Any]) -> dict[str, Any]:
+    def resolve(given: dict[str, Any]) -> dict[str, Any]:
         return {"lr": 2e-4} | given if given.get("lora") else given
 
 
@@ -129,36 +129,42 @@ def train(c: Train) -> None:
     storage.refuse_to_overwrite(c.out, folder=True)
     if c.lora and not importlib.util.find_spec("peft"):
         raise ValueError("--lora needs a package: pip install peft")
-    examples = data.for_rule(rules.load(c.rule), data.load_examples(c.data, c.columns, "train", maths=not c.rule))
+    rule = rules.load(c.rule)
+    examples = rule.adapt(data.load_examples(c.data, c.columns, "train", maths=rule.is_maths))
     runtime.start_processes()
     training, validation = data.split_by_question(examples, c.validation, c.seed)
+    questions = storage.trained_questions(c.model) | {splits.question_hash(example.question) for example in training}
+    if c.augment:
+        training += augment.generate(training, round(c.augment * len(training)), runtime.rng(c.seed, "augment"))
+
     torch.manual_seed(c.seed)  # for the new head
-    rm = models.reward_model(c.model, c.micro_batch_tokens, lora=c.lora, new_head=True)
+    rm = models.reward_model(c.model, c.micro_batch_tokens, c.precision, c.lora, new_head=True)
+    if c.max_tokens:
+        rm.max_tokens = rm.tokenizer.model_max_length = min(c.max_tokens, rm.max_tokens)  # the tokenizer saves it
     if c.activation_checkpointing:
         models.checkpoint_activations(rm.model)
-    rm_recipe.fit(rm, training, c.epochs, c.batch_size, c.lr, c.seed)
-
-    def save() -> None:
-        """Into the folder, and never over it: it may be a link, or the one that we are in."""
-        c.out.resolve().mkdir(parents=True, exist_ok=True)
-        written = Path(tempfile.mkdtemp(prefix="model-", dir=c.out))
-        notes = {"questions": sorted({data.tag(example.question) for example in training})}  # no run holds these out
-        storage.export(rm.model, rm.tokenizer, written, notes)
-        files = sorted(written.iterdir(), key=lambda file: file.name == "config.json")  # it loads only once whole
-        if any((c.out / file.name).exists() for file in files):
-            raise FileExistsError(f"{c.out} has been filled meanwhile, so the model is in {written}")
-        for file in files:
-            file.rename(c.out / file.name)
-        written.rmdir()
-
-    runtime.on_main(save)
-    rm_recipe.report_accuracy(rm, validation)
+    recipe.fit(rm, training, c.epochs, c.batch_size, c.lr, c.seed)
+    runtime.on_main(lambda: _save_into(c.out, rm, {"questions": sorted(questions)}))
+    recipe.report_check(rm, validation, rule)
     runtime.say(f"saved {c.out}")
 
 
+def _save_into(out: Path, rm: RewardModel, notes: dict[str, Any]) -> None:
+    """Move the files into the folder. The folder itself is not replaced: it may be a link, or the current one."""
+    out.resolve().mkdir(parents=True, exist_ok=True)
+    written = Path(tempfile.mkdtemp(prefix="model-", dir=out))
+    storage.export(rm.model, rm.tokenizer, written, notes)
+    files = sorted(written.iterdir(), key=lambda file: file.name == "config.json")  # last, so no half model loads
+    if any((out / file.name).exists() for file in files):
+        raise FileExistsError(f"{out} has been filled meanwhile, so the model is in {written}")
+    for file in files:
+        file.rename(out / file.name)
+    written.rmdir()
+
+
 @dataclass
-class Score(cli.Grades):
-    """Give each completion in a file its reward."""
+class Score(cli.GradingSettings):
+    """Copy a file of completions, with every row and column, and add each completion's reward as `score`."""
 
     reward_model: str = option(..., "a trained reward model")
     data: str = option(..., "completions, with or without labels")
@@ -169,17 +175,20 @@ class Score(cli.Grades):
 
 def score(c: Score) -> None:
     storage.refuse_to_overwrite(c.out)
-    examples = data.for_rule(
-        rules.load(c.rule), data.load_examples(c.data, c.columns, labelled=False, maths=not c.rule)
-    )
+    rule = rules.load(c.rule)
+    rows = reader.read(c.data, ["question", "reference", "completion"], c.columns, "test", None, rule.is_maths)
+    examples = rule.adapt([Example(**values) for _, values in rows if values])
     runtime.start_processes()
     scores = runtime.together(models.reward_model(c.reward_model, c.micro_batch_tokens).score, examples)
-    rows = [
-        {"question": e.question, "reference": e.reference, "completion": e.completion, "score": reward}
-        for e, reward in zip(examples, scores, strict=True)
-    ]
-    runtime.on_main(lambda: storage.write_log(c.out, rows))
-    runtime.say(f"scored {len(scores)} completions into {c.out}; mean reward {math.fsum(scores) / len(scores):.3f}")
+
+    scored = zip(examples, scores, strict=True)
+    written = []
+    for stored, values in rows:
+        example, reward = next(scored) if values else (None, None)
+        kept = {"earlier_score" if name == "score" else name: cell for name, cell in stored.items()}
+        written.append((recipe.texts_of(example) if example else {}) | kept | {"score": reward})
+    runtime.on_main(lambda: storage.write_log(c.out, written))
+    runtime.say(f"scored {len(scores)} of {len(rows)} rows into {c.out}; mean reward {statistics.fmean(scores):.3f}")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,21 +1,24 @@
-"""The steps of VerifyRM's training recipe, over files and ranks: collect, label and fit. Each survives a kill.
+"""The three steps of VerifyRM's training recipe: collect completions, label them, and fit the reward model (RM).
 
-The paper keeps what a rule and an LLM judge label alike. Ours: with no judge, the rule labels what it is sure of.
+Each step runs on all ranks, and continues after a kill. The paper keeps the completions that the rule-based verifier
+and an LLM judge label alike. Ours: with no judge, the rule labels those of which it is sure.
 """
 
 import collections
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import grpo
-import verifier
 import verify_rm
-from cooper_rl import rules, runtime, storage
-from cooper_rl.assistant import rewrites as assistant
-from cooper_rl.data.problems import Problem
+from cooper_rl import assistant, models, runtime, storage
+from cooper_rl.assistant import Assistant
+from cooper_rl.data import Problem, splits
+from cooper_rl.reward_model import check
+from cooper_rl.rules import Rule
 from verify_rm import Example, RewardModel
 
 SAVE_EVERY = 100  # steps of `fit` between checkpoints
@@ -36,14 +39,13 @@ def collect(
     for start in runtime.progress(range(0, len(todo), size), "collect"):
         mine = runtime.my_share(todo[start : start + size])
         rng = runtime.rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
-        questions, systems = [p.question for p in mine], [p.system for p in mine]
-        groups = grpo.rollout(lm, questions, 1, sampling, rng.getrandbits(63), systems)
-        rows = [
-            {"model": name, "question": p.question, "reference": p.reference}
-            | {"completion": group.texts[0], "finished": group.finished[0]}
-            for p, group in zip(mine, groups, strict=True)
-        ]
+        examples = models.sample_examples(lm, mine, 1, sampling, rng.getrandbits(63))
+        rows = [{"model": name, **texts_of(example), "finished": example.finished} for example in examples]
         _append_together(out, rows)
+
+
+def texts_of(example: Example) -> dict[str, str]:
+    return {"question": example.question, "reference": example.reference, "completion": example.completion}
 
 
 def _rows_so_far(path: Path) -> list[dict[str, Any]]:
@@ -63,49 +65,68 @@ def dropped_beside(out: Path) -> Path:
 def label(
     out: Path,
     examples: Sequence[Example],
-    judge: assistant.Assistant | None,
-    rule: verifier.Rule,
+    judge: Assistant | None,
+    rule: Rule,
     batch: int,
     judge_settles: bool = False,
 ) -> None:
     """Append the examples that get a label to `out`, and the others to a file beside it."""
     dropped = dropped_beside(out)
-    have = runtime.on_main(lambda: _already_labelled(out, dropped))
-    todo = list((collections.Counter(examples) - have).elements())
+    done = runtime.on_main(lambda: _keep_valid_labels(out, examples, rule))
+    todo = list((collections.Counter(examples) - done).elements())
     size = batch * runtime.world_size()
-    spare = min(1 + batch // 10, len(examples) // 3)  # a few prompts may fail on a server each time
+    allowed_failures = min(1 + batch // 10, len(examples) // 3)  # a few prompts may fail on a server every time
     for start in runtime.progress(range(0, len(todo), size), "label"):
         mine = runtime.my_share(todo[start : start + size])
         with runtime.failing_together():
-            verdicts = assistant.judge(judge, mine, spare) if judge else [None] * len(mine)
+            verdicts = assistant.judge(judge, mine, rule, allowed_failures) if judge else [None] * len(mine)
             rows = []
             for example, judged in zip(mine, verdicts, strict=True):
-                status = rules.verdict(rule, example).status
-                said = verify_rm.hybrid_label(status, judged, judge_settles) if judge else rules.label(example, rule)
-                said = None if said and not example.finished else said  # it might have gone on to another answer
-                rows.append(asdict(example) | {"label": said, "rule": status, "judge": judged})
+                status = rule.status(example)
+                found = verify_rm.hybrid_label(status, judged, judge_settles) if judge else rule.label(example, status)
+                if found and not example.finished:  # it might have gone on to another answer
+                    found = None
+                rows.append(asdict(example) | {"label": found, "rule": status, "judge": judged})
         _append_together(out, [row for row in rows if row["label"] is not None])
         _append_together(dropped, [row for row in rows if row["label"] is None])
     runtime.on_main(lambda: _report_labels(out, dropped, judge))
 
 
-def _already_labelled(out: Path, dropped: Path) -> collections.Counter[Example]:
-    """What an earlier call has settled. Rows that were dropped with no verdict of a judge get another try."""
-    storage.mend_last_line(out)
-    storage.write_log(dropped, [row for row in _rows_so_far(dropped) if row["judge"] is not None])
-    return collections.Counter(replace(e, label=None) for path in (out, dropped) for e in storage.read_examples(path))
+def stale_labels(out: Path, rule: Rule) -> list[Example]:
+    """The examples in `out`, or dropped from it, on which the rule has changed its verdict since they were labelled."""
+    rows = [row for path in (out, dropped_beside(out)) for row in storage.read_log(path) if "rule" in row]
+    return rule.changed_verdicts({_unlabelled(row): row["rule"] for row in rows})
 
 
-def _report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) -> None:
+def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> collections.Counter[Example]:
+    """Remove the rows that must be labelled again, and return the examples of the others.
+
+    A row is labelled again if the rule has changed its verdict, or if it was dropped with no verdict of a judge.
+    """
+    dropped = dropped_beside(out)
+    rows = {path: _rows_so_far(path) for path in (out, dropped)}
+    rows[dropped] = [row for row in rows[dropped] if row["judge"] is not None]
+    if stale := set(stale_labels(out, rule)) & {replace(example, label=None) for example in examples}:
+        runtime.say(f"the rule has changed its verdict on {len(stale)} completions, which are labelled again")
+    for path in rows:
+        rows[path] = [row for row in rows[path] if _unlabelled(row) not in stale]
+        if stale or path == dropped:
+            storage.write_log(path, rows[path])
+    return collections.Counter(map(_unlabelled, rows[out] + rows[dropped]))
+
+
+def _unlabelled(row: dict[str, Any]) -> Example:
+    return Example(row["question"], row["reference"], row["completion"], finished=row.get("finished", True))
+
+
+def _report_labels(out: Path, dropped: Path, judge: Assistant | None) -> None:
     kept, lost = storage.read_log(out), storage.read_log(dropped)
     print(f"kept {len(kept)} in {out}, {sum(row['label'] for row in kept)} of them correct")
     if not judge:
         return print(f"dropped {len(lost)} that are cut off, or on which the rule is undecided, to {dropped}")
     unreadable = sum(row["judge"] is None for row in lost)
     print(f"dropped {len(lost) - unreadable} disagreements and {unreadable} unreadable replies to {dropped}")
-    if isinstance(judge, assistant.ServedModel) and judge.refused:
-        runtime.say(f"of the unreadable, the server refused {judge.refused}: {judge.last_error}")
-    if isinstance(judge, assistant.ServedModel) and judge.failures:
+    if judge.failures:
         runtime.say(f"of the unreadable, the server failed on {judge.failures}, to be tried again: {judge.last_error}")
     table = collections.Counter((row["rule"], row["judge"]) for row in kept + lost)
     print(f"{'rule':12}{'judge: yes':>12}{'no':>12}{'unreadable':>12}")
@@ -113,36 +134,37 @@ def _report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) 
         print(f"{status:12}" + "".join(f"{table[status, judged]:12}" for judged in (True, False, None)))
 
 
+def validation_split(examples: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
+    """Training and validation examples, with exactly `share` of the questions drawn at random for validation."""
+    questions = list(dict.fromkeys(splits.normalised(example.question) for example in examples))
+    count = math.ceil(share * len(questions) - 1e-9)  # 1e-9 keeps 0.1 * 30 from rounding up to 4
+    chosen = set(random.Random(seed).sample(questions, count))
+    training = [example for example in examples if splits.normalised(example.question) not in chosen]
+    return training, [example for example in examples if splits.normalised(example.question) in chosen]
+
+
 def fit(
     rm: RewardModel, examples: Sequence[Example], epochs: int, size: int, lr: float, seed: int, out: Path | None = None
 ) -> None:
     """`verify_rm.fit` on all ranks, with checkpoints in `out`."""
     if len({example.label for example in examples}) < 2:
-        advice = "A rule that never says False needs a judge that passes its trial"
+        advice = "A rule that never says False needs a judge that passes its check"
         raise ValueError(f"there must be both correct and wrong completions to train on. {advice}")
     runtime.say(f"training the reward model on {len(examples)} completions")
-    learners = {"reward_model": runtime.Learner(rm.model, lr)}
-    done = storage.load_checkpoint(out, learners) if out else 0
+    optimizers = {"reward_model": models.Optimizer(rm.model, lr)}
+    done = storage.load_checkpoint(out, optimizers) if out else 0
     share = slice(runtime.rank(), None, runtime.world_size())
-    losses = verify_rm.fit(rm, learners["reward_model"], examples, epochs, size, seed, done, share)
+    losses = verify_rm.fit(rm, optimizers["reward_model"], examples, epochs, size, seed, done, share)
     bar = runtime.progress(losses, "reward model", initial=done, total=epochs * math.ceil(len(examples) / size))
     for step, loss in enumerate(bar, done + 1):
         bar.set_postfix(loss=f"{runtime.total(loss):.3f}", refresh=False)
         if out and step % SAVE_EVERY == 0:
-            storage.save_checkpoint(out, step, learners)
+            storage.save_checkpoint(out, step, optimizers)
 
 
-def accuracy(rm: RewardModel, examples: Sequence[Example]) -> float:
-    """Agreement with the labels at a threshold of 0.5. The ranks share the work."""
-    scores = runtime.together(rm.score, examples)
-    return sum((score > 0.5) == e.label for score, e in zip(scores, examples, strict=True)) / len(examples)
-
-
-def report_accuracy(rm: RewardModel, validation: Sequence[Example]) -> None:
+def report_check(rm: RewardModel, validation: Sequence[Example], rule: Rule) -> None:
     if validation:
-        correct = sum(bool(example.label) for example in validation)
-        majority, reached = max(correct, len(validation) - correct) / len(validation), accuracy(rm, validation)
-        runtime.say(f"validation accuracy {reached:.3f}; majority class {majority:.3f}; {len(validation)} completions")
-        if reached <= majority:
-            advice = "It needs more labelled completions, more epochs, another learning rate or another base model"
-            runtime.say(f"warning: this reward model is no better than always guessing the majority class. {advice}")
+        result = check.check(rm, validation, rule)
+        runtime.say(f"the reward model, on {len(validation)} validation completions:\n{result.describe()}")
+        if result.is_useless:
+            runtime.say(f"warning: {result.cause()}. Try more data, more epochs, or another rate or base model")

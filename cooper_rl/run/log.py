@@ -1,83 +1,96 @@
 """A run's logs and checkpoints, and putting them back in order when it resumes. Only rank 0 writes."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import verifier
-from cooper_rl import cli, rules, runtime, storage
+from cooper_rl import cli, runtime, storage
 from cooper_rl.config import Config
-from cooper_rl.data.problems import Problem
+from cooper_rl.data import Problem
+from cooper_rl.models import Optimizer
 from cooper_rl.report import metrics
-from cooper_rl.report.metrics import Row, Step
+from cooper_rl.report.metrics import LOGGED, Row, Step
+from cooper_rl.rules import Rollout, Rule
 from verify_rm import Example
 
-KEPT = 3  # pairs of a step from each source, and refused rewrites for each cause
 LOGS = "metrics", "samples", "pairs", "refused", "held_out"
+FIRST_SAMPLES = 40  # completions that the first step logs, so that a later edit to the rule shows in their verdicts
+QUIET_STEPS = 20  # a warning is not repeated while it has applied within so many steps
 
 
 class RunLog:
-    def __init__(self, c: Config, out: Path, learners: dict[str, runtime.Learner]) -> None:
-        self.config, self.out, self.learners = c, out, learners
+    def __init__(self, c: Config, out: Path, optimizers: dict[str, Optimizer]) -> None:
+        self.config, self.out, self.optimizers = c, out, optimizers
         self.metrics: list[Row] = []
+        self.step = 0  # the last one that was finished
         self.board: Any = None  # TensorBoard's writer
         self.stop_requested: Callable[[], bool] = lambda: False
 
-    @property
-    def step(self) -> int:
-        return self.metrics[-1]["step"] if self.metrics else 0
-
     def steps(self) -> Iterator[int]:
-        """Those that are left. After SIGTERM or Ctrl-C, the next `add` ends them."""
+        """The steps that are left. SIGTERM or Ctrl-C ends them once the current one is finished."""
         total = self.config.steps
         bar = runtime.progress(range(self.step + 1, total + 1), self.config.reward, initial=self.step, total=total)
         with runtime.stop_requests() as self.stop_requested:
             for step in bar:
                 yield step
+                self._stop_if_requested()  # the request may have come during a checkpoint or an evaluation
                 bar.set_postfix({key: f"{self.metrics[-1][key]:.2f}" for key in ("reward", "rule_accuracy")}, False)
 
-    def add(self, number: int, mine: Step) -> Row:
-        """Record a step. Every rank must come here with its part."""
-        gather = runtime.gather
-        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.refused), mine.stats)
-        row = metrics.of_step(number, step, self.metrics)
+    def _stop_if_requested(self) -> None:
+        if self.stop_requested():
+            raise InterruptedError(f"stopped after step {self.step}")
 
-        # One ordinary completion, and the wrong one that the reward likes best. More at first, to tell an edited rule.
+    # ---- Writing
+
+    def add(self, number: int, mine: Step) -> Row:
+        """Record a step. Every rank must call this with its own part."""
+        parts = map(runtime.gather, (mine.rollouts, mine.pairs, mine.mined, mine.rejected))
+        step = Step(*parts, mine.stats, dict(runtime.gather(list(mine.scores.items()))))  # type: ignore[call-arg, arg-type]
+        row = metrics.of_step(number, step, self.metrics)
         rollouts = [r for group in step.rollouts for r in group]
         doubted = [r for r in rollouts if r.surely_wrong] or [r for r in rollouts if r.status != "correct"]
-        suspect = max(doubted, key=lambda r: r.reward, default=None)
-        more = [] if self.metrics else rollouts[1 :: 1 + len(rollouts) // 40]
-        samples = [
-            {"kind": kind, "rule": r.status, "reward": r.reward} | _texts(r.example, completion=r.example)
-            for kind, r in [("first", rollouts[0]), ("suspect", suspect), *(("start", r) for r in more)]
-            if r
-        ]
+        suspect = max(doubted, key=lambda r: r.reward, default=None)  # the highest-reward wrong completion
+        samples = self._sample_rows(rollouts, suspect)
 
-        # Say in plain words what has just gone wrong, and not again while it lasts.
-        found = metrics.warnings(row, suspect)
-        recent = {kind for old in self.metrics[-20:] for kind in metrics.warnings(old)}
+        source = self.config.negative_source
+        found = metrics.warnings(row, source, suspect)
+        recent = {kind for old in self.metrics[-QUIET_STEPS:] for kind in metrics.warnings(old, source)}
         for kind in sorted(found.keys() - recent):
             runtime.say(f"warning at step {number}: {found[kind]}")
 
         self.metrics.append(row)
-        self.append(samples=samples, pairs=self.pair_rows(step), refused=_refusal_rows(step), metrics=[row])
-        self.to_board(row)
-        if number < self.config.steps and self.stop_requested():
-            raise InterruptedError(f"stopped after step {number}")
+        self.step = number
+        self._append(samples=samples, pairs=self._pair_rows(step), refused=_rejection_rows(step), metrics=[row])
+        self._to_board(row)
+        self._stop_if_requested()
         return row
 
-    def pair_rows(self, step: Step) -> list[Row]:
+    def _sample_rows(self, rollouts: list[Rollout], suspect: Rollout | None) -> list[Row]:
+        chosen = [("first", rollouts[0])]
+        if suspect:
+            chosen.append(("suspect", suspect))
+        if not self.metrics:
+            chosen += [("start", r) for r in rollouts[1 :: 1 + len(rollouts) // FIRST_SAMPLES]]
+        return [
+            {"kind": kind, "rule": r.status, "reward": r.reward} | _texts(r.example, completion=r.example)
+            for kind, r in chosen
+        ]
+
+    def _pair_rows(self, step: Step) -> list[Row]:
         rows = []
-        for source, pairs in ("assistant" if self.config.assistant else "stand-in", step.pairs), ("mined", step.mined):
-            for positive, negative in pairs[:KEPT]:
-                borrowed = {"positive_question": positive.question} if positive.question != negative.question else {}
-                rows.append(_texts(negative, positive=positive, negative=negative) | {"source": source} | borrowed)
+        for source, pairs in (self.config.negative_source, step.pairs), ("mined", step.mined):
+            for positive, negative in pairs[:LOGGED]:
+                row = _texts(negative, positive=positive, negative=negative) | {"source": source}
+                row |= {"positive_score": step.scores.get(positive), "negative_score": step.scores.get(negative)}
+                if positive.question != negative.question:  # a mined negative may borrow its positive
+                    row["positive_question"] = positive.question
+                rows.append(row)
         return rows
 
     def add_evaluation(self, held_out: list[Row], measured: Row) -> None:
-        """Add to the latest step, in place of any evaluation that it had."""
+        """Add an evaluation to the latest step, in place of any that it had."""
         self.metrics[-1] |= measured
 
         def write() -> None:
@@ -86,9 +99,9 @@ class RunLog:
             storage.write_log(self.out / "metrics.jsonl", self.metrics)
 
         runtime.on_main(write)
-        self.to_board(measured)
+        self._to_board(measured)
 
-    def append(self, **logs: list[Row]) -> None:
+    def _append(self, **logs: list[Row]) -> None:
         def write() -> None:
             for name, rows in logs.items():
                 if rows or (name == "pairs" and self.config.reward == "cooper"):
@@ -96,31 +109,45 @@ class RunLog:
 
         runtime.on_main(write)
 
-    def to_board(self, values: Row) -> None:
+    def _to_board(self, values: Row) -> None:
         for name, value in values.items():
-            if self.board and name != "step":
+            if self.board and name != "step" and not isinstance(value, str):
                 self.board.add_scalar(name, value, self.step)
 
+    # ---- Stopping and resuming
+
     def save_checkpoint(self) -> None:
-        storage.save_checkpoint(self.out, self.step, self.learners)
+        storage.save_checkpoint(self.out, self.step, self.optimizers)
 
     def save_finished_steps(self) -> None:
-        """After an error. If it came after an update within a step, no whole step is left to save."""
-        counts = self.learners["policy"].counts
+        """After an error. If the policy was already updated within the next step, there is no whole step to save."""
+        counts = self.optimizers["policy"].counts
         is_whole = counts["updates"] + counts["skipped"] == self.step * self.config.updates_per_rollout
         if self.step and is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():
             self.save_checkpoint()
+            with suppress(OSError):  # the error may have been a failure to write this very file
+                runtime.on_main(lambda: storage.write_log(self.out / "metrics.jsonl", self.metrics))
 
-    def resume_command(self) -> str:
-        more = ["--out", str(self.out)] * (not self.config.out) + ["--resume"] * (not self.config.resume)
-        return cli.command(*sys.argv[1:], *more)
+    def advise(self, error: BaseException) -> None:
+        """Add the command that resumes to the error's message. The run's folder holds all its other settings."""
+        advice = f"What was finished is kept. Continue with:\n  {cli.command('--out', str(self.out), '--resume')}"
+        if advice not in getattr(error, "__notes__", []):
+            error.add_note(advice)
+
+    @contextmanager
+    def advising(self, *kinds: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except kinds as error:
+            self.advise(error)
+            raise
 
     def restore(self) -> None:
-        """Load the newest checkpoint, and drop what was logged after it, as if the run had never been broken."""
-        step = storage.load_checkpoint(self.out, self.learners)
-        self.metrics = runtime.on_main(lambda: _rewind(self.config, self.out, step))
-        if step:
-            runtime.say(f"resuming {self.out} after step {step}")
+        """Load the newest checkpoint, and drop what was logged after it, as if the run had never been stopped."""
+        self.step = storage.load_checkpoint(self.out, self.optimizers)
+        self.metrics = runtime.on_main(lambda: _rewind(self.config, self.out, self.step))
+        if self.step:
+            runtime.say(f"resuming {self.out} after step {self.step}")
 
 
 def _texts(problem: Example, **completions: Example) -> Row:
@@ -128,49 +155,59 @@ def _texts(problem: Example, **completions: Example) -> Row:
     return {"question": problem.question, "reference": problem.reference} | shown
 
 
-def _refusal_rows(step: Step) -> list[Row]:
-    kept = [r for cause in metrics.REFUSALS for r in [r for r in step.refused if r.cause == cause][:KEPT]]
-    return [{"cause": r.cause} | _texts(r.positive, positive=r.positive, rewrite=r.rewrite) for r in kept]
+def _rejection_rows(step: Step) -> list[Row]:
+    rows = []
+    for cause in metrics.REJECTIONS:
+        for positive, rewrite, _ in [each for each in step.rejected if each.cause == cause][:LOGGED]:
+            rows.append({"cause": cause} | _texts(positive, positive=positive, rewrite=rewrite))
+    return rows
 
 
 def _rewind(c: Config, out: Path, step: int) -> list[Row]:
+    """Cut every log back to this step, and return the metrics."""
     logs = {name: storage.read_log(out / f"{name}.jsonl") for name in LOGS}
     kept = {name: [row for row in rows if step and row["step"] <= step] for name, rows in logs.items()}
     if step and not kept["metrics"]:
         raise ValueError(f"cannot resume {out}: its metrics.jsonl is missing or empty")
-    if 0 < step < c.steps and step % c.eval_every:  # it was measured only for being the last step
+    if 0 < step < c.steps and step % c.eval_every and kept["metrics"][-1]["step"] == step:
+        # This step was evaluated only because it was the last, and it no longer is.
         kept["metrics"][-1] = {key: value for key, value in kept["metrics"][-1].items() if not key.startswith("eval_")}
     for name, rows in kept.items():
         if (out / f"{name}.jsonl").exists():
             storage.write_log(out / f"{name}.jsonl", rows)
-    if storage.read_json(out / "best_policy" / "notes.json").get("step", 0) > step:
+    best_step = storage.read_json(out / "best_policy" / "notes.json").get("step", 0)
+    if best_step > step:
         storage.remove_folder(out / "best_policy_rewound")
         (out / "best_policy").rename(out / "best_policy_rewound")
         runtime.say(f"note: best_policy came after step {step}, so it is now best_policy_rewound")
+    elif not step:  # it is the starting policy, with a score that may be an earlier rule's
+        storage.remove_folder(out / "best_policy")
     return kept["metrics"]
 
 
 # ---- Held-out completions
 
 
-def graded(example: Example, rule: verifier.Rule, grade: verifier.Rule) -> Row:
+def graded(example: Example, rule: Rule, grader: Rule) -> Row:
     """A row of held_out.jsonl. Its label is None where the grader cannot be sure, which counts as a miss."""
-    status = rules.verdict(grade, example).status
-    label = False if rules.surely_wrong(example, status, grade is verifier.check) else status == "correct" or None
-    row = _texts(example, completion=example) | {"label": label, "eval_rule": status}
+    status = grader.status(example)
+    row = _texts(example, completion=example) | {"finished": example.finished}
+    row |= {"label": grader.label(example, status), "eval_rule": status}
     try:
-        return row | {"rule": status if rule is grade else rules.verdict(rule, example).status}
-    except ValueError:  # these references need suit only the grader
+        return row | {"rule": status if rule is grader else rule.status(example)}
+    except ValueError:  # held-out references need to suit only the grader
         return row | {"rule": None}
 
 
-def regrade(out: Path, task: str, held_out: list[Problem], rule: verifier.Rule, grade: verifier.Rule) -> None:
-    """After an allowed change, grade every stored evaluation again, so that all come from one grader."""
-    references = {p.question: p.reference for p in held_out}
+def regrade(out: Path, task: str, held_out: list[Problem], rule: Rule, grader: Rule) -> None:
+    """After a rule or a reference has changed, grade every stored evaluation again, so that all are graded alike."""
+    references = {problem.question: problem.reference for problem in held_out}
     rows, log = storage.read_log(out / "held_out.jsonl"), storage.read_log(out / "metrics.jsonl")
     for row in rows:
         reference = references.get(row["question"], row["reference"])
-        row |= graded(Example(row["question"], reference, row["completion"]), rule, grade)
+        row |= graded(
+            Example(row["question"], reference, row["completion"], finished=row.get("finished", True)), rule, grader
+        )
     notes = out / "best_policy" / "notes.json"
     for step in {row["step"] for row in rows}:
         measured = metrics.of_held_out([row for row in rows if row["step"] == step], task)

@@ -1,49 +1,64 @@
-"""Whose a run's folder is. A run starts only in an empty one, and continues only with what it began with."""
+"""Checks that a new run overwrites nothing, and that a resumed one has the same settings and inputs."""
 
 import itertools
 import json
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-import verifier
-from cooper_rl import cli, config, migrate, rules, storage
-from cooper_rl.assistant import rewrites as assistant
+from cooper_rl import cli, config, migrate, runtime, storage, toy
+from cooper_rl.assistant.server import is_url
 from cooper_rl.config import MAY_CHANGE, Config, Values
+from cooper_rl.rules import Rule
+from cooper_rl.run import provenance
 from verify_rm import Example
 
 _MODELS = "policy", "reward_model", "rm_base", "assistant"
 
 
-def check(c: Config) -> None:
-    """Refuse, before any long work, to overwrite a run, to resume a different one, or to write where we cannot."""
-    out, saved = Path(c.out or "runs"), config.stored(c.out)
+def check_folder(c: Config) -> Values:
+    """Return the settings of the run to resume, or nothing for a new run. Raise if the folder cannot be used."""
+    out, saved = Path(c.out or "runs"), config.read_stored(c.out)
     if c.resume and saved:
         _check_settings(c, out, saved)
     elif c.out and (out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))):
         hint = ", or add --resume to continue it" if saved else ""
         raise FileExistsError(f"{out} already exists: choose another --out{hint}")
     storage.check_writable(out)
+    return saved
 
 
 def _check_settings(c: Config, out: Path, saved: Values) -> None:
-    changed = [name for name, now in asdict(c).items() if name not in MAY_CHANGE and saved[name] != now]
-    if all(assistant.is_url(url or "") for url in (saved["assistant"], c.assistant)):
-        changed = [name for name in changed if name != "assistant"]  # a server may move; its model's name is pinned
-    if changed:
+    free = set(MAY_CHANGE)
+    if is_url(saved["assistant"] or "") and is_url(c.assistant or ""):
+        free.add("assistant")  # a server may move; the name of its model is checked with the hashes
+    if allows(c, "data"):
+        free.add("columns")
+    if changed := [name for name, now in asdict(c).items() if name not in free and saved[name] != now]:
         listing = ", ".join(f"{cli.flag(name)} (was {saved[name]!r}, now {getattr(c, name)!r})" for name in changed)
         raise ValueError(f"cannot resume {out} with other settings: {listing}")
-    if checkpoints := storage.checkpoints(out):
-        if int(checkpoints[-1].name.removeprefix("step-")) > c.steps:
-            raise ValueError(f"{out} is already at {checkpoints[-1].name}: raise --steps")
-        return
-    reached = max((row["step"] for row in storage.read_log(out / "metrics.jsonl")), default=0)
-    if reached > saved["save_every"] or (out / "policy").exists():
+    if steps_done(out) > c.steps:
+        raise ValueError(f"{out} is already at step {steps_done(out)}: raise --steps")
+    if not steps_done(out) and (_last_logged_step(out) > saved["save_every"] or (out / "policy").exists()):
         raise ValueError(f"cannot resume {out}: its checkpoints are gone, and starting again would overwrite it")
 
 
-def make(c: Config) -> Path:
+def steps_done(out: Path) -> int:
+    """The step of the newest checkpoint, after which the run goes on."""
+    return max((int(path.name.removeprefix("step-")) for path in storage.checkpoints(out)), default=0)
+
+
+def _last_logged_step(out: Path) -> int:
+    return max((row["step"] for row in storage.read_log(out / "metrics.jsonl")), default=-1)
+
+
+def allows(c: Config, setting: str) -> bool:
+    return setting in [name.replace("-", "_") for name in c.allow_changed]
+
+
+def make_folder(c: Config) -> Path:
     if c.out:
         Path(c.out).mkdir(parents=True, exist_ok=True)
         return Path(c.out)
@@ -57,59 +72,78 @@ def make(c: Config) -> Path:
     return out
 
 
-def check_rules(c: Config, out: Path, rule: verifier.Rule, grade: verifier.Rule) -> None:
-    """Have both rules grade the stored completions again. That shows an edit wherever it was made."""
-    saved = config.stored(out)
-    samples = [row for row in storage.read_log(out / "samples.jsonl") if row["step"] >= saved.get("rule_since", 0)]
-    held_out = storage.read_log(out / "held_out.jsonl")
-    if saved and saved["rule_from_program"] and rule is verifier.check:
-        _refuse_unless_allowed(c, out, "rule", "a program gave it its --rule, and must give it again")
-    for name, function, rows in (
-        ("rule", rule, samples + held_out),
-        ("eval_rule", grade, held_out * (grade is not rule)),
-    ):
-        given = {Example(r["question"], r["reference"], r["completion"]): r[name] for r in rows if r[name]}
-        if given and (count := rules.changed_verdicts(function, given)) > migrate.tolerated(saved, rule, len(given)):
-            cause = f"the verdicts of {cli.flag(name)} have changed, on {count} of {len(given)} stored completions"
-            _refuse_unless_allowed(c, out, name, cause)
-    if migrate.grader_was_edited(saved, grade):
-        _refuse_unless_allowed(c, out, "eval_rule", "the contents of --eval-rule have changed")
+class Record:
+    """A run's config.json: its settings, its code, and the hashes of its inputs. Only rank 0 uses it."""
 
+    def __init__(self, c: Config, out: Path, saved: Values) -> None:
+        self.config, self.out, self.saved = c, out, saved
+        self.rules_changed = False  # whether the stored evaluations must be graded again
 
-def check_hashes(c: Config, out: Path, hashes: dict[str, str]) -> None:
-    saved = config.stored(out)
-    for name, digest in hashes.items():
-        if saved.get(f"{name}_sha256", digest) != digest:
-            setting = "data" if name == "problems" or (name == "eval_data" and not c.eval_data) else name
-            kind = "problems in" if setting == "data" else "weights of" if name in _MODELS else "contents of"
-            what = cli.flag(setting) if hasattr(Config, setting) else name
-            _refuse_unless_allowed(c, out, setting, f"the {kind} {what} have changed")
+    def check_hashes(self, hashes: Mapping[str, str | None]) -> None:
+        c = self.config
+        for name, digest in hashes.items():
+            if digest and (self.saved.get(f"{name}_sha256") or digest) != digest:
+                setting = "data" if name == "problems" or (name == "eval_data" and not c.eval_data) else name
+                kind = "problems in" if setting == "data" else "weights of" if name in _MODELS else "contents of"
+                what = cli.flag(setting) if hasattr(Config, setting) else name
+                self.refuse_unless_allowed(setting, f"the {kind} {what} have changed")
 
+    def check_rules(self, rule: Rule, grader: Rule) -> None:
+        """Have the rule and the grader grade the stored completions again. That shows an edit wherever it was made."""
+        saved = self.saved
+        if saved and saved["rule_from_program"] and rule.is_maths:
+            self.refuse_unless_allowed("rule", "a program gave it its --rule, and must give it again")
+        if not steps_done(self.out):  # the run starts again, so nothing that it logged will stay
+            return
+        samples = storage.read_log(self.out / "samples.jsonl")
+        samples = [row for row in samples if row["step"] >= saved.get("rule_since", 0)]
+        held_out = storage.read_log(self.out / "held_out.jsonl")
+        self._check_verdicts("rule", rule, samples + held_out)
+        if grader is not rule:
+            self._check_verdicts("eval_rule", grader, held_out)
+        if migrate.grader_was_edited(saved, grader):
+            self.refuse_unless_allowed("eval_rule", "the contents of --eval-rule have changed")
 
-def _refuse_unless_allowed(c: Config, out: Path, setting: str, cause: str) -> None:
-    if setting not in [name.replace("-", "_") for name in c.allow_changed]:
-        raise ValueError(
-            f"cannot resume {out}: {cause}. If that is meant, or a correction, add --allow-changed {setting}"
-        )
+    def _check_verdicts(self, setting: str, rule: Rule, rows: list[Values]) -> None:
+        stored = {Example(r["question"], r["reference"], r["completion"]): r[setting] for r in rows if r[setting]}
+        count = len(rule.changed_verdicts(stored))
+        if count <= migrate.tolerated(self.saved, rule, len(stored)):
+            return
+        self.rules_changed = True
+        cause = f"the verdicts of {cli.flag(setting)} have changed, on {count} of {len(stored)} stored completions"
+        is_our_code = rule.is_maths or (setting == "eval_rule" and self.config.eval_rule == toy.TRUTH)
+        if is_our_code and self._code_has_changed() and self.saved["run_format"] == migrate.RUN_FORMAT:
+            runtime.say(f"note: with the new code, {cause}; the stored evaluations are graded again")
+        else:
+            self.refuse_unless_allowed(setting, cause)
 
+    def _code_has_changed(self) -> bool:
+        return not self.saved.get("code") or self.saved["code"][-1]["sha256"] != provenance.source_hash()
 
-def write_settings(c: Config, out: Path, hashes: dict[str, str], notes: Values) -> None:
-    """config.json: the settings, and what a resumed run needs to know that its inputs are the same."""
-    last_step = max((row["step"] for row in storage.read_log(out / "metrics.jsonl")), default=-1)
-    saved = migrate.upgraded(config.stored(out), last_step)
-    start = {"started_in": [os.path.relpath(Path.cwd(), out.resolve()), str(Path.cwd())]}
-    changes = {"rule_since": last_step + 1} if "rule" in c.allow_changed else {}
-    settings = asdict(c) | {"allow_changed": [], "run_format": migrate.RUN_FORMAT}
-    _write(out, start | saved | settings | notes | changes, hashes)
+    def refuse_unless_allowed(self, setting: str, cause: str) -> None:
+        if not allows(self.config, setting):
+            advice = f"If that is meant, or a correction, add --allow-changed {setting}"
+            raise ValueError(f"cannot resume {self.out}: {cause}. {advice}")
 
+    def write(self, given: Config, hashes: Mapping[str, str], notes: Values) -> None:
+        """Store the settings as they were given, with the code that is about to run."""
+        last_step, done = _last_logged_step(self.out), steps_done(self.out)
+        start = {"started_in": [os.path.relpath(Path.cwd(), self.out.resolve()), str(Path.cwd())]}
+        code = provenance.history(self.saved.get("code", []), done, given.steps)
+        if done and code[-1]["from_step"] > done:
+            runtime.say(f"note: the code has changed since step {done}; config.json records both versions")
+        self.saved = start | migrate.upgraded(self.saved, last_step) | asdict(given) | notes
+        self.saved |= {"allow_changed": [], "run_format": migrate.RUN_FORMAT, "code": code}
+        if done and (self.rules_changed or allows(given, "rule")):
+            self.saved["rule_since"] = last_step + 1  # earlier samples have the earlier rule's verdicts
+        self._store(hashes)
 
-def pin(c: Config, out: Path, hashes: dict[str, str]) -> None:
-    """Check and note what the run came by after it had begun."""
-    check_hashes(c, out, hashes)
-    _write(out, config.stored(out), hashes)
+    def pin(self, **hashes: str | None) -> None:
+        """Check and store the hashes of what the run made after it began. None says that a thing is being remade."""
+        self.check_hashes(hashes)
+        self._store(hashes)
 
-
-def _write(out: Path, settings: Values, hashes: dict[str, str]) -> None:
-    with storage.atomic_file(out / "config.json") as scratch:
-        pinned = {f"{name}_sha256": digest for name, digest in hashes.items()}
-        scratch.write_text(json.dumps(settings | pinned, indent=2) + "\n")
+    def _store(self, hashes: Mapping[str, str | None]) -> None:
+        self.saved |= {f"{name}_sha256": digest for name, digest in hashes.items()}
+        with storage.atomic_file(self.out / "config.json") as scratch:
+            scratch.write_text(json.dumps(self.saved, indent=2) + "\n")

@@ -1,0 +1,148 @@
+"""An assistant behind an OpenAI-compatible server, such as vLLM, SGLang, llama.cpp or Ollama."""
+
+import itertools
+import os
+import random
+import time
+from collections.abc import Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpo
+from cooper_rl import runtime
+from cooper_rl.assistant.rewrites import TEMPERATURE, Assistant, visible
+
+CONCURRENCY = 16  # requests in flight per process
+TIMEOUT = 300.0  # seconds for one request. A step's few calls must fit in runtime.GROUP_TIMEOUT
+DOWN_AFTER = 120.0  # seconds with no answer to any request, after which a busy server counts as down
+BUSY = 408, 429, 503, 504, 529  # statuses after which waiting helps
+REFUSED = 400, 413, 422  # statuses that object to the request itself
+NORMAL_ENDS = "stop", "eos", "eos_token", "stop_sequence", "end_turn"
+
+# Thinking is off, as for a local model. vLLM, SGLang and llama.cpp have one switch for that, and Ollama another. vLLM
+# would also take a repetition penalty from the model's own settings, and apply it to the text that a rewrite must copy.
+_VLLM = {"chat_template_kwargs": {"enable_thinking": False}, "repetition_penalty": 1.0}
+_OLLAMA = {"reasoning_effort": "none"}
+# The forms of a request, in order of preference: whether it has a temperature, the name of its limit, and its extras.
+STYLES = [
+    *itertools.product([True, False], ["max_tokens", "max_completion_tokens"], [_VLLM | _OLLAMA, _VLLM, _OLLAMA, {}])
+]
+
+
+class ServedModel(Assistant):
+    def __init__(self, url: str, max_new_tokens: int) -> None:
+        """`url` may end in #MODEL."""
+        try:
+            import openai
+        except ImportError:
+            raise ValueError("a served assistant needs the openai package: pip install openai") from None
+        base, _, self.model = url.partition("#")
+        variable = key_variable(base)
+        self.key = os.environ.get(variable, "").strip()
+        self.client = openai.OpenAI(base_url=base, api_key=self.key or "none", timeout=TIMEOUT, max_retries=0)
+        if variable != "OPENAI_API_KEY":  # the client has taken these from the environment
+            self.client.organization = self.client.project = self.client.admin_api_key = None
+        self.max_new_tokens = max_new_tokens
+        self.last_answer = time.monotonic()
+        try:
+            self.model = self.model or self._only_model(base)
+            self._find_style()
+        except Exception as error:  # a malformed reply can raise anything
+            advice = "" if _status(error) in REFUSED else f". Check the URL (it usually ends in /v1) and {variable}"
+            raise ValueError(f"cannot use the server at {base}: {self._describe(error)}{advice}") from None
+
+    def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
+        self.last_answer = time.monotonic()
+        with ThreadPool(CONCURRENCY) as pool:  # its threads are daemons, so Ctrl-C need not wait for them
+            coming = pool.imap(lambda prompt: self._reply(prompt, temperature), prompts)
+            replies = list(grpo.progress(coming, "requests", total=len(prompts)))
+        self.failures += replies.count(None)
+        return replies
+
+    def _reply(self, prompt: str, temperature: float) -> str | None:
+        """None if the server fails, refuses the prompt or replies with nothing. `last_error` then says which."""
+        for limit in self.max_new_tokens, None:  # a refused prompt may fit without our limit on the reply
+            if self._is_down():
+                break
+            try:
+                text, ending = self._request(prompt, temperature, limit)
+            except Exception as error:
+                self.last_error = self._describe(error)
+                if _status(error) in REFUSED:
+                    continue
+                break
+            if text.strip() or ending == "length":  # a model may use up its limit on hidden reasoning
+                return visible(text, ended=ending in NORMAL_ENDS)
+            self.last_error = "its reply is empty"
+            break
+        return None
+
+    def _only_model(self, base: str) -> str:
+        served = [model.id for model in self._with_retries(self.client.models.list)]
+        if len(served) != 1:
+            raise ValueError(f"name the model as {base}#MODEL; the server lists {served[:10]}")
+        return served[0]
+
+    def _find_style(self) -> None:
+        """Take the first of STYLES that the server accepts.
+
+        A server with a short context refuses a large limit, and a reasoning model refuses a small one, so try several.
+        """
+        for limit, self.style in itertools.product([self.max_new_tokens, 64, None], STYLES):  # noqa: B020
+            try:
+                self._request("Reply with OK.", TEMPERATURE, limit)
+                return
+            except Exception as error:
+                if _status(error) not in REFUSED:
+                    raise
+                refusal = error
+        raise refusal
+
+    def _request(self, prompt: str, temperature: float, limit: int | None) -> tuple[str, str]:
+        """The reply's text, and the reason why it ended."""
+        takes_temperature, limit_name, extras = self.style
+        options: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt}], "n": 1}
+        if takes_temperature:
+            options["temperature"] = temperature
+        if limit:
+            options[limit_name] = limit
+        choice = self._with_retries(self.client.chat.completions.create, **options, extra_body=extras).choices[0]
+        return choice.message.content or "", choice.finish_reason
+
+    def _with_retries(self, call: Any, **options: Any) -> Any:
+        """Wait for a busy server for as long as it answers any request. After another server error, try twice more."""
+        for attempt in itertools.count():
+            try:
+                result = call(**options)
+                self.last_answer = time.monotonic()
+                return result
+            except Exception as error:
+                is_busy = _status(error) in BUSY or "Timeout" in type(error).__name__
+                may_pass = is_busy or (_status(error) >= 500 and attempt < 2)
+                if self._is_down() or not may_pass:
+                    raise
+            time.sleep(min(2 ** (attempt - 1), 8) * random.uniform(0.5, 1))  # back off, for up to 8 seconds
+
+    def _is_down(self) -> bool:
+        return time.monotonic() - self.last_answer > DOWN_AFTER
+
+    def _describe(self, error: Exception) -> str:
+        text = runtime.first_line(error)
+        return (text.replace(self.key, "***") if self.key else text)[:300]
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def key_variable(url: str) -> str:
+    """The environment variable with this server's key. OPENAI_API_KEY goes only to OpenAI, or to OPENAI_BASE_URL."""
+    home = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com"
+    same_scheme_and_host = urlsplit(url.lower())[:2] == urlsplit(home.lower())[:2]
+    return "OPENAI_API_KEY" if same_scheme_and_host else "COOPER_API_KEY"
+
+
+def _status(error: Exception) -> int:
+    """The HTTP status. An error with none, such as a broken connection, counts as the server's."""
+    return getattr(error, "status_code", 500)

@@ -1,0 +1,79 @@
+"""`grpo.LanguageModel` with the same results, sooner: shared prompts in training, and a CUDA graph in sampling."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+import grpo
+from cooper_rl import runtime
+from cooper_rl.models.cuda_graph import GraphDecoder, appending_cache
+from cooper_rl.models.shared_prompts import SharedPrompts
+from grpo import Decoder, LanguageModel, Sample, Sampling, Tokens
+
+# `Sampling.batch` counts rows of up to these lengths. A batch of longer rows holds fewer.
+ROW_TOKENS = 1024
+ROW_PROMPT_TOKENS = 128
+
+
+class FastModel(LanguageModel):
+    graph = False  # see `try_graph`
+
+    def has_plain_cache(self) -> bool:
+        """Sliding-window and recurrent layers have caches of their own kinds, which neither speed-up can use."""
+        return all(type(layer) is DynamicLayer for layer in DynamicCache(config=self.model.config).layers)
+
+    def try_graph(self) -> None:
+        """Decode with the graph from now on, if it passes a self-check on this model."""
+        try:
+            if not self.has_plain_cache():
+                raise ValueError("this model has sliding-window or recurrent layers")
+            with self.autocast():
+                grpo.check_decoding(self, lambda prompts: GraphDecoder(self, prompts, new_tokens=3))
+            self.graph = True
+        except Exception as error:  # models and drivers fail in many ways, and the plain loop always works
+            runtime.note(f"--sampler graph falls back to the loop: {runtime.first_line(error)}")
+
+    def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Decoder]:
+        for batch in grpo.progress(sampling_batches(prompts, sampling), "batches"):
+            if self.graph:
+                yield GraphDecoder(self, batch, sampling.max_new_tokens)
+            else:
+                yield Decoder(self, batch, appending_cache(self, spare=64))
+
+    def micro_batches(self, samples: Sequence[Sample], budget: int) -> Iterator[tuple[Tensor, Tokens]]:
+        """Each prompt runs once for its whole group. Take all the micro-batches, or the prompts get no gradient."""
+        if not self.has_plain_cache():
+            yield from super().micro_batches(samples, budget)
+            return
+        groups = [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.prompt)]
+        # A prompt's last token stays with each completion, since it predicts the completion's first token.
+        shared = [group[0].prompt[:-1] for group in groups]
+        # The prompts' activations stay in memory beside each micro-batch, so they get only a quarter of the budget.
+        for chunk in grpo.progress(grpo.by_length(list(map(len, shared)), budget // 4), "training"):
+            prompts = SharedPrompts(self, [shared[i] for i in chunk])
+            owners = [owner for owner, i in enumerate(chunk) for _ in groups[i]]  # each sample's place in `prompts`
+            tails = [sample._replace(prompt=sample.prompt[-1:]) for i in chunk for sample in groups[i]]
+            for batch in grpo.by_length([prompts.width + len(tail.completion) for tail in tails], budget):
+                micro_batch = [tails[i] for i in batch]
+                cache, cache_mask = prompts.cache_for(self.tensor([owners[i] for i in batch]))
+                yield self.hidden_states(micro_batch, cache, cache_mask), self.tokens(micro_batch)
+            prompts.backward()  # by now, the caller has run backward on each micro-batch
+
+
+def sampling_batches(prompts: list[list[int]], sampling: Sampling) -> list[list[list[int]]]:
+    """Split the rows into batches, so that both the KV cache and the pass over distinct prompts stay bounded."""
+    batches: list[list[list[int]]] = []
+    rows = distinct = width = 0
+    for prompt in prompts:
+        rows += 1
+        distinct += not batches or prompt != batches[-1][-1]
+        width = max(width, len(prompt))
+        cache_fits = rows * (width + sampling.max_new_tokens) <= sampling.batch * ROW_TOKENS
+        prompts_fit = distinct * width <= sampling.batch * ROW_PROMPT_TOKENS
+        if not (batches and rows <= sampling.batch and cache_fits and prompts_fit):
+            batches.append([])
+            rows, distinct, width = 1, 1, len(prompt)
+        batches[-1].append(prompt)
+    return batches

@@ -1,0 +1,45 @@
+"""A run's folder, as reports read it. Each file is read once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cooper_rl import config, storage
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+
+    @cached_property
+    def settings(self) -> config.Values:
+        if not (saved := config.read_stored(self.folder)):
+            raise FileNotFoundError(f"{self.folder} is not the folder of a run")
+        return saved
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        if not (rows := storage.read_log(self.folder / "metrics.jsonl")):
+            raise FileNotFoundError(f"{self.folder} has no metrics.jsonl: give the folder of a run")
+        return rows
+
+    @cached_property
+    def held_out(self) -> list[dict[str, Any]]:
+        """Every evaluation's completions."""
+        return storage.read_log(self.folder / "held_out.jsonl")
+
+    @property
+    def code(self) -> str:
+        """A short name for the code that made the run. If an edit came before a resume, it names both versions."""
+        versions = self.settings.get("code") or [{"sha256": None}]
+        return " then ".join((version["sha256"] or "unrecorded")[:10] for version in versions)
+
+
+def by_name(folders: Sequence[Path]) -> dict[str, StoredRun]:
+    """Each run under its folder's name, or under its path if names repeat."""
+    names = [folder.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
+    return {name: StoredRun(folder) for name, folder in zip(names, folders, strict=True)}
