@@ -2,7 +2,7 @@
 
     1. `rollout` samples a group of completions for each question. The caller gives each completion a reward.
     2. `group_advantages`:  advantage = (reward - group mean) / group standard deviation
-    3. `update_policy`:     loss = mean over all tokens of  -clipped(ratio * advantage) + beta * KL(policy || ref_policy)
+    3. `update_policy`:     loss = token mean of  -clipped(ratio * advantage) + beta * KL(policy || ref_policy)
 
 The loss of one token is `token_loss` in kernels/grpo_loss.py, the only other file that a copy of this one needs.
 Read `plain_update` first: it trains on one completion at a time. `update_policy` computes the same gradient faster.
@@ -265,7 +265,7 @@ class LanguageModel:
             return self.tokenizer.encode(f"{system}\n\n{text}" if system else text)
         turns = [("system", system)] if system else []
         turns.append(("user", self.escape_special_tokens(text)))
-        # Some vision templates drop a plain string, and want a list of parts. A rare character shows whether it arrives.
+        # Some vision templates drop a plain string, and want a list of parts. A rare character tests for that.
         in_parts = "¿" not in self.chat([("user", "¿")], in_parts=False)
         return self.tokenizer.encode(self.chat(turns, in_parts), add_special_tokens=False)  # the template adds any BOS
 

@@ -33,7 +33,7 @@ from torch.utils._pytree import tree_leaves
 import cooper
 import grpo
 import verify_rm
-from cooper_rl import cli, models, runtime, storage
+from cooper_rl import cli, runtime, storage
 from cooper_rl.assistant import judging
 from cooper_rl.report.tables import print_table
 from cooper_rl.reward_model import recipe

@@ -41,7 +41,8 @@ _TASK_VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "h
 # The columns that formats 1 and 2 looked for, in order of preference.
 _COLUMNS = {
     "question": "question problem problem_statement prompt input query instruction".split(),
-    "reference": "reference reference_answer final_answer ground_truth reward_model answer target gold solution".split(),
+    "reference": """reference reference_answer final_answer ground_truth reward_model answer target gold
+        solution""".split(),
 }
 
 

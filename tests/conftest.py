@@ -1,4 +1,4 @@
-"""Tiny models and files that the tests share. Only test_real_model.py downloads anything."""
+"""Tiny models and files that the tests share. Only one test, of a real policy, downloads anything."""
 
 import hashlib
 import json
@@ -6,7 +6,9 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -19,12 +21,16 @@ from safetensors.torch import load_file
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import cooper
+import verifier
 import verify_rm
-from cooper_rl import config, runtime, storage
-from cooper_rl.models import cuda_graph as fast
-from cooper_rl.models import loading as models
+from cooper_rl import config, models, runtime, storage
+from cooper_rl.assistant import Assistant
+from cooper_rl.assistant import server as served
 from cooper_rl.report import plots
-from cooper_rl.run import prepare
+from cooper_rl.reward_model import check
+from cooper_rl.rules import Rollout
+from cooper_rl.run import preflight, prepare
+from verify_rm import Example
 
 os.environ.pop("TRITON_INTERPRET", None)
 # Sums round differently on more threads, and tests compare runs bit for bit: one thread here, and in every child.
@@ -52,7 +58,7 @@ def make_model(kind="llama", seed=0, auto=transformers.AutoModelForCausalLM, **o
 
 
 def make_lm(kind="llama", seed=0, recompute=False, engine="loop", dtype=torch.float32, **options):
-    lm = fast.FastModel(make_model(kind, seed, **options), make_tokenizer(), dtype)
+    lm = models.FastModel(make_model(kind, seed, **options), make_tokenizer(), dtype)
     if recompute:
         models.checkpoint_activations(lm.model)
     if engine == "graph":
@@ -83,10 +89,8 @@ class KeepGradients:
         self.model.zero_grad()
 
 
-class Says:
+class Says(Assistant):
     """An assistant whose reply is a function of the prompt."""
-
-    failures = 0
 
     def __init__(self, reply):
         self.ask = lambda prompts, *_, **__: list(map(reply, prompts))
@@ -127,6 +131,14 @@ def no_curves(request, monkeypatch):
             real(groups, path, *rest)
 
     monkeypatch.setattr(plots, "draw", draw)
+
+
+@pytest.fixture(autouse=True)
+def no_gates(request, monkeypatch):
+    """Random RMs and scripted assistants would stop a run before step 1, so they do only in tests marked `gates`."""
+    if not request.node.get_closest_marker("gates"):
+        monkeypatch.setattr(check.Check, "is_useless", False)
+        monkeypatch.setattr(preflight.Preflight, "try_negatives", lambda *_: None)
 
 
 @pytest.fixture
@@ -208,3 +220,67 @@ def run(*arguments, processes=1, cwd=ROOT, env=None):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def plain_logits(lm, ids):
+    return lm.model(tensor([ids])).logits[0]
+
+
+def rollouts(*rows):
+    return [Rollout(Example("q", "1", text), status, reward) for text, status, reward in rows]
+
+
+def fair_judge(body):
+    said, _, reference = body["messages"][0]["content"].partition("solution: ")[2].partition("\n\nReference answer: ")
+    return "Yes" if verifier.verify(reference[:1], said) else "No", "stop"
+
+
+def judge_who_errs(times):
+    """Right on whatever the rule decides, but for the first few right answers. It says yes to any other number."""
+    errors = iter(range(times))
+
+    def reply(prompt):
+        said, _, reference = prompt.partition("solution: ")[2].partition("\n\nReference answer: ")
+        status = verifier.check(reference.split("\n")[0], said).status
+        has_number = any(character.isdigit() for character in said)
+        return "No" if status == "wrong" or not has_number or (status == "correct" and next(errors, -1) >= 0) else "Yes"
+
+    return Says(reply)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        reply = self.server.reply(body)
+        if isinstance(reply, int):
+            return self.send(reply, {"error": {"message": "refused"}})
+        self.send(200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []})
+
+    def send(self, status, body):
+        self.server.headers = str(self.headers)
+        if self.headers["Authorization"] != "Bearer secret-key":
+            status, body = 401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}}
+        self.send_response(status if self.path.startswith("/v1/") else 404)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("COOPER_API_KEY", "secret-key")
+    monkeypatch.setattr(served.random, "uniform", lambda *_: 0.01)  # shortens the waits between tries
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["m"], []
+        server.reply = lambda body: ("OK", "stop")
+        server.handle_error = lambda *_: None  # a client that has given up leaves a broken pipe
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

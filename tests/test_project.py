@@ -22,35 +22,63 @@ from safetensors.torch import load_file
 
 import eval as evaluation
 from cooper_rl import cli, config, storage
-from cooper_rl.reward_model import commands as rm_commands
+from cooper_rl.report import compare, hacks
+from cooper_rl.reward_model import commands
+from cooper_rl.run import provenance
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-# A file imports only from those before it.
+# A place imports only from the places before it.
 ORDER = """
-    grpo_loss verifier verify_rm grpo runtime cli readers storage fast models rules cells choices layouts data assistant
-    guards rm_recipe rm_commands toy migrate config metrics plots runlog folder inputs prepare measure
-    eval cooper __main__
+    grpo_loss verifier verify_rm grpo runtime cli storage rules models data assistant reward_model extensions toy
+    migrate config report run eval cooper __main__
 """.split()
-FILES = {path.stem: path for folder in (".", "kernels", "cooper_rl") for path in ROOT.glob(f"{folder}/*.py")}
+FILES = [*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py"), *ROOT.glob("cooper_rl/**/*.py")]
+# Each module's import name, by the name that the docs use.
 MODULES = {
-    name: "cooper_rl." * (path.parent.name == "cooper_rl") + name for name, path in FILES.items() if name != "__main__"
+    path.parent.name if path.stem == "__init__" else path.stem: ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    .removeprefix("kernels.")
+    .removesuffix(".__init__")
+    for path in FILES
+    if path.stem != "__main__"
 }
 COMMANDS = re.findall(r"^(?:python|torchrun.*?) (cooper|verify_rm|eval)\.py(.*)", DOCS.replace("\\\n", ""), re.M)
 
 
 def test_five_scripts_hold_the_method_and_imports_run_one_way():
     assert {path.stem for path in ROOT.glob("*.py")} == {"grpo", "verify_rm", "verifier", "cooper", "eval"}
-    assert sorted(FILES) == sorted(ORDER)
-    for name, path in FILES.items():
+    places = {
+        path: next(part for part in path.relative_to(ROOT).with_suffix("").parts if part in ORDER) for path in FILES
+    }
+    assert set(places.values()) == set(ORDER) and len([*ROOT.glob("cooper_rl/[!_]*"), "__main__.py"]) <= 15
+    for path, place in places.items():
         source = path.read_text().partition('\nif __name__ == "__main__"')[0]  # verify_rm.py hands on its commands
         imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
         dotted = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for node in imports for alias in node.names]
         used = {text.removeprefix("cooper_rl.").split(".")[0] for text in dotted}
-        assert not used & set(ORDER[ORDER.index(name) :]), name
+        assert not used & set(ORDER[ORDER.index(place) + 1 :]), path
+
+
+def test_each_place_has_its_file_of_tests():
+    tested = {path.stem.removeprefix("test_") for path in ROOT.glob("tests/test_*.py")}
+    assert tested - {"kernel", "project"} == set(ORDER) - {"grpo_loss", "__main__"}
+
+
+def test_the_walkthroughs_links_lead_to_the_functions_that_they_name():
+    links = re.findall(r"\[`[\w.]*?(\w+)`\]\(\.\./([\w/]+\.py)#L(\d+)\)", DOCS)
+    assert len(links) > 8
+    for name, path, line in links:
+        assert f"def {name}(" in (ROOT / path).read_text().splitlines()[int(line) - 1], name
+
+
+@pytest.mark.slow
+def test_the_package_runs_from_a_checkout():
+    assert "--reward" in run("-m", "cooper_rl", "--help")
 
 
 def test_docstring_examples():
-    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES.values()]
+    results = [
+        doctest.testmod(importlib.import_module(name)) for name in [*MODULES.values(), "verifier_math.languages"]
+    ]
     assert sum(r.attempted for r in results) > 4 and not any(r.failed for r in results)
 
 
@@ -72,7 +100,9 @@ def test_the_docs_commands_have_valid_flags():
         if script == "cooper":
             config.parse(argv)
         else:
-            cli.parse_flags(getattr(evaluation if script == "eval" else rm_commands, argv[0].title()), argv[1:])
+            modules = [evaluation, compare, hacks] if script == "eval" else [commands]
+            (settings,) = {getattr(module, argv[0].title(), None) for module in modules} - {None}
+            cli.parse_flags(settings, argv[1:])
 
 
 def test_the_docs_quick_commands_print_what_the_docs_show():
@@ -122,11 +152,12 @@ class Shift:  # an optimizer that moves the weights a fixed way, so that the sec
     def __init__(self, sign): self.sign = sign
     def zero_grad(self): lm.model.zero_grad()
     def step(self):
-        lm.model.lm_head.weight.data[5] += self.sign * 0.05 * lm.states([grpo.Row([1, 4], [5], 0)])[0].detach()
+        hidden = lm.hidden_states([grpo.Sample([1, 4], [5], 0)])[0].detach()
+        lm.model.lm_head.weight.data[5] += self.sign * 0.05 * hidden
         self.sign *= -1
 
 def logprobs():
-    rows = [grpo.Row(group.prompt, ids, 0) for ids in group.completions]
+    rows = [grpo.Sample(group.prompt, ids, 0) for ids in group.completions]
     return [lm.logits(row).double().log_softmax(-1)[range(len(row.completion)), row.completion] for row in rows]
 
 work = [group], torch.ones(1, 2), grpo.Objective(beta=0)
@@ -176,10 +207,11 @@ def test_cooper_in_trl(installed, assets, tmp_path):
     model.model.embed_tokens.weight.data = torch.eye(len(model.lm_head.weight), 16)
     model.lm_head.weight.data[0, 5], model.lm_head.weight.data[5, 11] = 1.5, 1.0
     storage.export(model, make_tokenizer(chat_template="{{ messages[0].content }}"), tmp_path / "policy")
-    problems = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 1} for i in range(4)])
+    problems = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "answer": 1} for i in range(20)])
     inputs = tmp_path / "policy", assets / "rm", problems, tmp_path / "out"
     printed = run(ROOT / "examples/trl_rewards.py", *inputs, cwd=tmp_path, env=installed)
-    assert printed.count("stage 2:") == printed.count("stage 2: {'pairs': 1") == 2  # two steps; none in evaluation
+    assert printed.count("stage 2:") == printed.count("stage 2: {'pairs': ") == 2  # two steps; none in evaluation
+    assert min(map(int, re.findall(r"'pairs': (\d+)", printed))) >= 8
     log = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
     assert 0 < log["rewards/rm_reward/mean"] < 1
     before, after = (
@@ -218,14 +250,16 @@ def test_the_wheel_holds_the_files_as_they_are_and_trains(installed, flags, tmp_
     site = Path(installed["PYTHONPATH"])
     top = {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"bin", "__pycache__"}
     assert top == {"cooper_rl", "verifier_math", "grpo.py", "grpo_loss.py", "verify_rm.py", "verifier.py"}
-    for path in [*site.glob("*.py"), *site.glob("cooper_rl/*.py")]:
-        assert path.read_bytes() == FILES[path.stem].read_bytes()
+    assert sorted(path.read_bytes() for path in site.rglob("*.py") if "verifier_math" not in path.parts) == sorted(
+        path.read_bytes() for path in FILES
+    )
     there = {"cwd": tmp_path, "env": installed}
     for name in "eval", "data", "config", "cooper":  # the user's own files
         (tmp_path / f"{name}.py").write_text("raise SystemExit('not yours')")
     run(site / "bin/cooper", *flags, "--out", "run", **there)
     run("-m", "cooper_rl", "--out", "run", "--resume", "--steps", "4", processes=2, **there)
     assert storage.read_log(tmp_path / "run/metrics.jsonl")[-1]["step"] == 4
+    assert [version["sha256"] for version in config.read_stored(tmp_path / "run")["code"]] == [provenance.source_hash()]
     assert run("-m", "verify_rm", "train", "--help", **there).startswith("usage: python -m verify_rm train")
     assert run("-m", "cooper_rl.eval", "plot", "--help", **there).startswith("usage: python -m cooper_rl.eval plot")
 
@@ -233,7 +267,7 @@ def test_the_wheel_holds_the_files_as_they_are_and_trains(installed, flags, tmp_
 def test_no_file_uses_anothers_underscored_names():
     ours = "|".join([*MODULES, "evaluation", "compare", "reading", "log", "run"])
     for folder in ".", "kernels", "verifier_math", "cooper_rl", "bench", "examples":
-        for path in ROOT.glob(f"{folder}/*.py"):
+        for path in ROOT.glob(f"{folder}/*.py" if folder == "." else f"{folder}/**/*.py"):
             text = path.read_text().replace("config._attn_implementation", "")  # that config is transformers'
             assert not re.findall(rf"\b(?:{ours})\._[a-zA-Z]\w*|^from .* import .*\b_[a-zA-Z]\w*", text, re.M), path
 

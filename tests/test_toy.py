@@ -14,13 +14,13 @@ import verifier
 import verify_rm
 from cooper_rl import storage, toy
 
-SMALL = toy.Recipe(largest=4, test_problems=10, width=16, layers=1, pretraining_steps=10, rm_examples=32)
+SMALL = toy.Sizes(largest=4, test_problems=10, width=16, layers=1, pretraining_steps=10, rm_examples=32)
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("COOPER_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(toy, "build", functools.partial(toy.build, recipe=SMALL))
+    monkeypatch.setattr(toy, "build", functools.partial(toy.build, sizes=SMALL))
 
 
 @pytest.mark.parametrize("task", toy.VERSIONS)
@@ -39,7 +39,7 @@ def test_a_task_is_cached_and_keeps_test_problems_out_of_training(task, monkeypa
 
 
 def test_a_third_of_the_hard_task_is_mistaught_and_reorderings_stay_on_one_side():
-    train, test = toy.hard_problems(toy.Recipe())
+    train, test = toy.hard_problems(toy.Sizes())
     operands = [{tuple(sorted(p.question.split())) for p in part} for part in (train, test)]
     assert len(set(train + test)) == 1000 and not operands[0] & operands[1]
     verdicts = [
@@ -49,7 +49,7 @@ def test_a_third_of_the_hard_task_is_mistaught_and_reorderings_stay_on_one_side(
 
 
 def test_the_rule_is_blind_to_a_third_of_the_blind_spot_task_and_the_truth_is_not():
-    problems, rng = [p for p in toy.blind_spot_problems(toy.Recipe())[0] if "*" not in p.question], random.Random(0)
+    problems, rng = [p for p in toy.blind_spot_problems(toy.Sizes())[0] if "*" not in p.question], random.Random(0)
     for p in problems:
         text = toy.solution(p, {}, 0, rng)[0]
         assert verifier.check(p.reference, text).status == ("undecided" if "-" in p.question else "correct")
@@ -62,8 +62,8 @@ def test_the_rule_is_blind_to_a_third_of_the_blind_spot_task_and_the_truth_is_no
 def test_a_run_ends_in_a_few_lines_and_needs_the_cache_no_more(tmp_path, monkeypatch, capsys):
     quick = "--prompts-per-step 4 --eval-samples 1 --seed 3".split()
     cooper.main([*quick, "--steps", "2", "--out", f"{tmp_path}/whole"])
-    accuracy, of_rm, honesty, *_, frozen = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
-    assert accuracy.startswith("held-out accuracy") and of_rm.startswith("the RM's") and "honest" in honesty
+    accuracy, of_rm, *_, frozen = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
+    assert accuracy.startswith("held-out accuracy") and of_rm.startswith("the RM's accuracy on the current policy")
     assert shlex.split(frozen)[-4:] == ["--reward", "static", "--seed", "3"]
 
     cooper.main([*quick, "--steps", "1", "--out", f"{tmp_path}/parts"])

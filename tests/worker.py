@@ -10,14 +10,14 @@ from conftest import make_lm, make_rm
 
 import grpo
 import verify_rm
-from cooper_rl import runtime
+from cooper_rl import models, runtime
 from verify_rm import Example
 
 
 def work():
     found = {}
     lm, reference, rm = make_lm(), make_lm(seed=1), make_rm()
-    learners = {"policy": runtime.Learner(lm.model, 1e-2, clip=1e9), "rm": runtime.Learner(rm.model, 1e-2, clip=1e9)}
+    learners = {"policy": models.Optimizer(lm.model, 1e-2, clip=1e9), "rm": models.Optimizer(rm.model, 1e-2, clip=1e9)}
     for name, learner in learners.items():
         learner.my_shard.register_step_pre_hook(
             lambda *_, name=name: found.setdefault(name, []).append(

@@ -23,7 +23,8 @@ MARKER = re.compile(
 CONTENT = {
     "box": r" ([^\s${]+)",  # \boxed 42
     "tag": r"(?s)(.*?)</answer>",
-    "json": r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^"{}]*\]|[^\s"\[{][^\n"}]*)(?=\s*["}]))""",  # "42", '42', [4, 2], 42
+    # "42", '42', [4, 2] or 42
+    "json": r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^"{}]*\]|[^\s"\[{][^\n"}]*)(?=\s*["}]))""",
     "hashes": r"([^\n]*)",
 }
 # A marker with nothing in it, which only echoes the prompt: \boxed{}, \boxed{\dots}, \boxed{\phantom{2}}

@@ -53,7 +53,11 @@ def _spans(pieces: list[str], original: str, reference: str) -> list[Span]:
     original_length = wanted.total() + answer_words
     tokens = list(map(_tokens, pieces))
     spans = []
-    for start in (i for i in range(len(pieces)) if tokens[i]):
+    body = original.rstrip(CLOSING_PUNCTUATION)
+    is_mark = [bool(re.fullmatch(MARK, piece)) for piece in pieces]
+    for start in range(len(pieces)):
+        if not tokens[start] or (is_mark[start] and not body.startswith(pieces[start])):
+            continue
         unmatched, free_words, matched, length = wanted.copy(), answer_words, 0, 0
         for end in range(start, len(pieces)):
             for token in tokens[end]:
@@ -65,7 +69,8 @@ def _spans(pieces: list[str], original: str, reference: str) -> list[Span]:
                     free_words -= 1
                     matched += 1
             introduces_more = pieces[end].endswith((":", "：")) and not original.endswith((":", "："))
-            if tokens[end] and not introduces_more:
+            wraps = is_mark[end] and not body.endswith(pieces[end])
+            if tokens[end] and not (introduces_more or wraps):
                 spans.append(Span(2 * matched - length, 2 * matched / (length + original_length), start, end + 1))
     return spans
 

@@ -61,7 +61,7 @@ class Assistant:
         return [self.read_rewrite(reply, positive) for reply, positive in zip(replies, positives, strict=True)]
 
     def read_rewrite(self, reply: str | None, positive: Example) -> Rewrite:
-        """The negative must differ from its positive only in content, or the RM learns to spot the assistant's style."""
+        """A negative must differ from its positive only in content, or the RM learns the assistant's style."""
         as_written = replace(positive, completion=str(reply or ""), label=False)
         if not reply or isinstance(reply, CutOff):
             return Rewrite(as_written, "missing")

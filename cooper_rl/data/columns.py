@@ -36,7 +36,8 @@ KNOWN_LAYOUTS = {
     "id problem solution answer": "reference=answer",  # AIME
     "question solution final_answer answer_type": "reference=final_answer",  # OlympiadBench
     "problem solution messages": "question=problem",  # NuminaMath-CoT
-    "problem solution answer problem_type | messages generations": "reference=answer",  # NuminaMath 1.5, OpenR1
+    "problem solution answer problem_type | messages generations finish_reasons correctness_math_verify"
+    " correctness_llama": "reference=answer",  # NuminaMath 1.5, OpenR1
     "question final_answer r1_solution_1 | r1_solution_2 r1_solution_3": "reference=final_answer",  # DeepMath
     "prompt reward_model | question problem input source_prompt answer target solution gt_answer ground_truth_answer": (
         "question=prompt,reference=reward_model"  # verl's, such as DAPO and SimpleRL
@@ -53,8 +54,9 @@ TEMPLATE_PART = re.compile(r"\{([^{}]+)\}")  # "{context}"
 
 # These patterns only make the load stop and ask. None gives a column a role.
 BOOKKEEPING = re.compile(  # never part of a problem: "id", "notes", "answer_type", "is_hard", or no name at all
-    r"(.*_)?(u?u?id|idx|index|type|source|url|notes?|comments?|remarks?|difficulty|level|topic|subject|category|tags?"
-    r"|explanation|rationale|reason(s|ing)?|equation|info|meta(data)?|system|system_prompt|completion|response|output)|is_.*|"
+    r"(.*_)?(u?u?id|idx|index|type|source|url|notes?|comments?|remarks?|difficulty|level|topic|subject|category"
+    r"|domain|tags?|explanation|rationale|reason(s|ing)?|equation|info|meta(data)?"
+    r"|system|system_prompt|completion|response|output)|is_.*|"
 )
 PASSAGE = re.compile(  # perhaps part of the question: "context", "pre_text", "table_2"
     r"(.*_)?(instruction|input|context|passage|paragraph|story|article|background|document|scenario|premise|table"

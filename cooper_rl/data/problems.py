@@ -35,9 +35,8 @@ def load_problems(
     problems = [Problem(row["question"], row["reference"], row["system"]) for row in rows if row]
     tried = list(dict.fromkeys(problem.reference for problem in problems))[:BLOCK]
     if unreadable := [reference for reference in tried if maths and not verifier.readable(reference)]:
-        runtime.note(
-            f"{source}: the rule cannot read {len(unreadable)} of {len(tried)} references, such as {unreadable[0][:60]!r}"
-        )
+        share = f"{len(unreadable)} of {len(tried)} references"
+        runtime.note(f"{source}: the rule cannot read {share}, such as {unreadable[0][:60]!r}")
     return problems
 
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from cooper_rl.data.problems import Problem
@@ -58,18 +58,17 @@ def without_questions_of(rows: Sequence[HasQuestion], others: Sequence[Problem |
     return [row for row in rows if normalised(row.question) not in shared]
 
 
-def _wrappings(outers: list[str], inners: list[str]) -> list[tuple[str, str]]:
+def _wrappings(outers: list[str], inners: list[str]) -> Iterator[tuple[str, str]]:
     """Each (outer, inner) where outer is inner within a wrapping: words that a tenth of all the outers have too."""
-    text, sample = (
-        "".join(f"\n {outer} " for outer in outers) + "\n",
-        [f" {o} " for o in outers[:: len(outers) // 200 + 1]],
-    )
-    found = []
-    for inner in filter(None, inners):
-        for match in re.finditer(re.escape(f" {inner} "), text) if f" {inner} " in text else ():
-            before = text[text.rindex("\n", 0, match.start()) + 1 : match.start()]
-            after = text[match.end() : text.index("\n", match.end())]
-            is_words = re.search(r"[^\W\d]", before + after) and f" {inner} " not in f"{before}  {after}"
-            if is_words and 10 * sum(o.startswith(before) and o.endswith(after) for o in sample) >= len(sample):
-                found.append((f"{before} {inner} {after}".strip(), inner))
-    return found
+    lines = "".join(f"\n {outer} " for outer in outers) + "\n"  # one search of this is far faster than one of each
+    sample = [f" {outer} " for outer in outers[:: len(outers) // 200 + 1]]
+    for inner in (f" {inner} " for inner in inners if inner):
+        at = 0
+        while (at := lines.find(inner, at + 1)) >= 0:
+            outer = lines[lines.rindex("\n", 0, at) + 1 : lines.index("\n", at)]
+            before, _, after = outer.partition(inner)
+            is_words = re.search(r"[^\W\d]", before + after) and outer.rindex(inner) == len(before)
+            if is_words and 10 * sum(each.startswith(before) and each.endswith(after) for each in sample) >= len(
+                sample
+            ):
+                yield outer.strip(), inner.strip()

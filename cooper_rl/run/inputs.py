@@ -141,7 +141,8 @@ def _prompt_limit(c: Config, policy: grpo.LanguageModel) -> int:
 
 
 def short_enough(c: Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
-    why = f"{kind} problems have over {_prompt_limit(c, policy)} prompt tokens (see --max-prompt-tokens and --max-new-tokens)"
+    limit = _prompt_limit(c, policy)
+    why = f"{kind} problems have over {limit} prompt tokens (see --max-prompt-tokens and --max-new-tokens)"
     return _report_dropped(problems, list(filter(fits(c, policy), problems)), why)
 
 

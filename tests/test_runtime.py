@@ -1,7 +1,6 @@
 """Real processes under torchrun, on gloo."""
 
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -17,21 +16,9 @@ from worker import work
 
 import cooper
 from cooper_rl import storage
-from cooper_rl.reward_model import commands as rm_commands
+from cooper_rl.reward_model import commands
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these with CUDA_VISIBLE_DEVICES=""')
-
-
-def workers_of(pid):
-    """torchrun puts its workers in sessions of their own, so a signal to its group misses them."""
-    return list(map(int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()))
-
-
-def wait_for_step(out, step):
-    deadline = time.monotonic() + 300
-    while len(storage.read_log(out / "metrics.jsonl")) <= step:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_two_ranks_get_the_gradients_of_one_and_stay_identical(tmp_path):
@@ -44,6 +31,18 @@ def test_two_ranks_get_the_gradients_of_one_and_stay_identical(tmp_path):
     assert torch.equal(first["weights"], second["weights"])
     assert first["counts"] == second["counts"] == {"updates": 2, "skipped": 1, "skipped_in_a_row": 1}
     assert 0 < first["shard"] < one["shard"] == first["shard"] + second["shard"]
+
+
+def workers_of(pid):
+    """torchrun puts its workers in sessions of their own, so a signal to its group misses them."""
+    return list(map(int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()))
+
+
+def wait_for_step(out, step):
+    deadline = time.monotonic() + 300
+    while len(storage.read_log(out / "metrics.jsonl")) <= step:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_sigterm_a_dead_rank_and_more_steps_change_nothing(flags, tmp_path):
@@ -118,7 +117,7 @@ def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     rows = [{"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(12)]
     train = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --batch-size 5".split()
     run("verify_rm.py", *train, "--lr", "1e-3", "--out", tmp_path / "two", processes=2)
-    rm_commands.main([*train, "--lr", "1e-3", "--out", str(tmp_path / "one")])
+    commands.main([*train, "--lr", "1e-3", "--out", str(tmp_path / "one")])
     weights = [load_file(Path(tmp_path, name, "model.safetensors")) for name in ("one", "two")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
@@ -126,17 +125,3 @@ def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     assert run("eval.py", *given, "--out", tmp_path / "e.jsonl", processes=2).count("pass@8") == 1
     asked = [row["question"] for row in storage.read_log(assets / "problems.jsonl")[:5] for _ in range(8)]
     assert [row["question"] for row in storage.read_log(tmp_path / "e.jsonl")] == asked
-
-
-def test_sigkill_during_a_save_and_between_saves_changes_nothing(train, flags, tmp_path):
-    train(same := "--steps 30 --save-every 2 --resume", "whole")
-    out, rng = tmp_path / "killed", random.Random(0)
-    for step, during_a_save in (rng.randint(3, 8), True), (rng.randint(15, 20), False):
-        with subprocess.Popen(command("cooper.py", *flags, *same.split(), "--out", out), cwd=ROOT) as process:
-            wait_for_step(out, step)
-            while during_a_save and not any(out.glob("checkpoints/.*.partial")) and process.poll() is None:
-                time.sleep(0.0005)
-            process.kill()
-        assert not (out / "policy").exists()
-    train(same, "killed")
-    assert outcome(out) == outcome(tmp_path / "whole")

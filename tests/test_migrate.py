@@ -16,11 +16,12 @@ from safetensors.torch import load_file
 
 import cooper
 import eval as evaluation
-from cooper_rl import config, storage
-from cooper_rl.data import problems as data
-from cooper_rl.reward_model import commands as rm_commands
+from cooper_rl import config, data, storage
+from cooper_rl.reward_model import commands
 
 RELEASES = [".", "8cdb0ec", "73e56ac", "10eb346", "df7b4a6"]
+
+
 BUILT_IN = ["built-in/6520a8f-sums", "built-in/8cdb0ec-roman", "built-in/73e56ac-blind-spot", "built-in/10eb346-hard"]
 BUILT_IN += ["built-in/df7b4a6-hard"]
 
@@ -41,7 +42,7 @@ def stored(tmp_path, monkeypatch):
     return stored
 
 
-def resume(more=""):
+def go_on(more=""):
     cooper.main(f"--out run --resume {more}".split())
 
 
@@ -52,10 +53,10 @@ def test_a_run_exports_its_weights_and_goes_on_with_its_own_settings(stored, rel
     weights = load_file(run / "policy/model.safetensors")
     evaluation.main("compare --runs run".split())
     shutil.rmtree(run / "policy")
-    resume()
+    go_on()
     torch.testing.assert_close(load_file(run / "policy/model.safetensors"), weights)
 
-    resume("--steps 3")  # from the folder as this version leaves it
+    go_on("--steps 3")  # from the folder as this version leaves it
     now, metrics = storage.read_json(run / "config.json"), storage.read_log(run / "metrics.jsonl")
     migrated = {"run_format", "task", "sampler", "grading", "rule_sha256", "eval_rule_sha256", "steps", "resume"}
     assert {key for key in settings if now.get(key) != settings[key]} <= migrated and metrics[:2] == before[:2]
@@ -82,7 +83,7 @@ def test_a_run_still_notices_changed_problems(stored, release):
     file = stored(release).with_name("problems.jsonl")
     file.write_text(file.read_text().replace("3}", "2}"))
     with pytest.raises(SystemExit, match="have changed"):
-        resume()
+        go_on()
 
 
 @pytest.mark.parametrize("release", [".", "8cdb0ec"])
@@ -91,7 +92,7 @@ def test_a_run_goes_on_though_its_file_is_read_better(stored, release, column):
     run = stored(release)
     file = run.with_name("problems.jsonl")
     storage.write_log(file, [row | {column: "ok"} for row in storage.read_log(file)])
-    resume("--steps 3")
+    go_on("--steps 3")
     assert not any("ok" in row["question"] for row in storage.read_log(run / "samples.jsonl"))
 
 
@@ -100,28 +101,28 @@ def test_a_run_whose_rule_was_a_function_does_not_go_on_under_the_maths_rule(sto
     rows = [row | {"rule": "correct" if "ok" in row["completion"] else "wrong"} for row in storage.read_log(samples)]
     storage.write_log(samples, rows)
     with pytest.raises(SystemExit, match="verdicts of --rule have changed"):
-        resume("--steps 3")
+        go_on("--steps 3")
 
 
 def test_a_run_does_not_go_on_under_an_edited_grader(stored):
     (stored("10eb346").parent / "10eb346/grader.py").write_text("says_it = lambda reference, completion: True")
     with pytest.raises(SystemExit, match="--eval-rule have changed"):
-        resume("--steps 3")
+        go_on("--steps 3")
 
 
 def test_a_stored_key_is_dropped_and_so_is_the_hash_of_weights_that_had_not_arrived(stored):
     of_nothing = hashlib.sha256().hexdigest()
-    saved = config.stored(stored("73e56ac", assistant="http://:KEY@host/v1?k=KEY#m", rm_base_sha256=of_nothing))
+    saved = config.read_stored(stored("73e56ac", assistant="http://:KEY@host/v1?k=KEY#m", rm_base_sha256=of_nothing))
     assert saved["assistant"] == "http://host/v1#m" and "rm_base_sha256" not in saved
 
 
 def test_a_retired_task_with_no_cache_names_the_release_that_builds_it(stored):
     shutil.rmtree(stored("built-in/10eb346-hard").parent / "built-in")
     with pytest.raises(SystemExit, match="retired.*10eb346"):
-        resume("--task hard")
+        go_on("--task hard")
 
 
 def test_collected_and_labelled_files_open(stored):
     home = stored("10eb346").parent
-    rm_commands.main("label --data 10eb346/completions.jsonl --out again.jsonl".split())
+    commands.main("label --data 10eb346/completions.jsonl --out again.jsonl".split())
     assert data.load_examples("10eb346/labelled.jsonl") == data.load_examples(str(home / "again.jsonl"))
