@@ -7,6 +7,7 @@
 not in the paper. Each run begins by listing which of our extensions it uses.
 
     torchrun cooper.py                        # a built-in task with tiny models, on a CPU
+    torchrun cooper.py --preset cpu ...       # pretrained models on your own short-answer file; see the README
     torchrun cooper.py --preset one-gpu       # Qwen2.5-0.5B-Instruct on GSM8K
 """
 
@@ -82,7 +83,7 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) 
     scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
     if run.config.threshold:  # the paper's binary reward
         scores = [float(score > 0.5) for score in scores]
-    rollouts = [Rollout(*parts, run.rule) for parts in zip(examples, statuses, scores, strict=True)]
+    rollouts = [Rollout(*parts, run.rule.is_maths) for parts in zip(examples, statuses, scores, strict=True)]
     size = run.config.group_size
     return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 

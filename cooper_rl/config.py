@@ -60,7 +60,7 @@ CPU: Values = {  # for questions with an answer of a few words
     "eval_problems": 64,
     "eval_samples": 4,
     "eval_every": 8,
-    "precision": "bf16" if runtime.has_fast_bf16() else "fp32",
+    "micro_batch_tokens": 4096,  # a whole step in one pass
 }
 PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU, "cpu": CPU}
 NEED_A_GPU = "paper", "one-gpu"
@@ -248,6 +248,8 @@ def _preset_or_task(given: Values) -> Values:
         if "task" in given:
             raise ValueError("--task picks a built-in task: leave it out, or leave out --policy and --preset")
         preset = PRESETS.get(given.get("preset", ""))
+        if preset is CPU and runtime.has_fast_bf16():
+            preset = CPU | {"precision": "bf16"}
         return {"assistant": (preset | given)["policy"]} | preset if preset else {}
     # With a mistyped --out, a command that was meant to resume a run must not start the built-in task.
     means_to_continue = "task" not in given and ("rule" in given or given.keys() <= MAY_CHANGE | {"assistant"})

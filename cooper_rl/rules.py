@@ -106,6 +106,11 @@ class Rule:
                     self.check(Example("", values[0], form.format(values[0])))
                 rows = [replace(row, reference=value) for row, value in zip(rows, values, strict=True)]
             runtime.note(f"each reference holds one value, which the rule gets in the form {rows[0].reference[:60]!r}")
+        tried = list(dict.fromkeys(row.reference for row in rows))[:1000] if self.is_maths else []
+        if unreadable := [reference for reference in tried if not verifier.readable(reference)]:
+            runtime.note(
+                f"the rule cannot read {len(unreadable)} of {len(tried)} references, such as {unreadable[0][:60]!r}"
+            )
         for row in rows[:1]:
             for completion in row.reference, "", "I do not know.":
                 self.check(Example("", row.reference, completion))
@@ -122,7 +127,7 @@ class Rollout:
     example: Example
     status: str
     reward: float
-    rule: Rule = MATHS
+    maths: bool = True  # whether the maths rule gave the status. Ranks exchange rollouts, and cannot send a function
 
     @property
     def positive(self) -> bool:
@@ -131,7 +136,7 @@ class Rollout:
 
     @cached_property
     def surely_wrong(self) -> bool:
-        return self.rule.label(self.example, self.status) is False
+        return surely_wrong(self.example, self.status, self.maths)
 
 
 def load(name: str | None) -> Rule:

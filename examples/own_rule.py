@@ -1,6 +1,6 @@
 """A three-way rule for a task other than maths. Every command that grades takes it:
 
-python cooper.py --policy M --assistant M --data capitals.csv --rule examples/own_rule.py:short_answer
+python cooper.py --preset cpu --data examples/capitals.csv --rule examples/own_rule.py:short_answer
 """
 
 import difflib

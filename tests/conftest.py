@@ -122,6 +122,13 @@ def assets(tmp_path_factory):
     return folder
 
 
+def pytest_collection_modifyitems(items):
+    """A test that makes a whole run or starts a server is slow, with no mark of its own."""
+    for item in items:
+        if {"flags", "server", "stored", "installed", "project", "cache"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def no_curves(request, monkeypatch):
     """Drawing takes longer than a tiny run does, so a run has its curves only in tests that are marked so."""

@@ -13,7 +13,7 @@ import pytest
 from conftest import ROOT, write_jsonl
 
 import verifier
-from cooper_rl import data
+from cooper_rl import data, rules
 from cooper_rl.data import Problem, files, splits
 from verify_rm import Example
 
@@ -80,14 +80,14 @@ def test_published_layouts(tmp_path, record):
     [
         ("a.jsonl", '{"question": "a", "answer": 1}\n{"question": "b", "ans', "a.jsonl, line 2: broken JSON"),
         ("a.json", '[{"question": "a", "answer": 1},\n', "line 1: broken JSON"),
-        ("a.jsonl", '\n{"question": "a", "answer": null}', "line 2: the reference is missing"),
+        ("a.jsonl", '\n{"question": "a", "answer": null}', "no rows; the reference is missing"),
         ("a.jsonl", '{"question": "a", "answer": Infinity}', "not a usable number"),
         ("a.jsonl", '{"question": "a", "answer": 1, "target": 2}', "reference=answer\n.*reference=target"),
         ("a.jsonl", '{"q": "a", "answer": 1}', "--columns question=NAME"),
         ("a.jsonl", "", "has no rows"),
         ("a.csv", "question,answer\na,1\nb,1,000\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", 'question,answer\n"a,1\nb,2\n', "line 2: unexpected end"),
-        ("a.csv", "question,answer\na,\n", "line 2: the reference is missing"),
+        ("a.csv", "question,answer\na,\n", "no rows; the reference is missing"),
         ("a.csv", "question;answer\na;3,5\n", "decimal_comma=yes"),
         ("a.csv", "question,answer,answer\na,1,2\n", "names a column twice"),
         ("a.csv", "a,1\n", "found no header"),
@@ -103,7 +103,7 @@ def test_broken_files_name_the_place_and_the_cause(tmp_path, name, text, message
 
 def test_named_columns_and_the_count_of_unreadable_references(tmp_path, capsys):
     text = "Task,Result\na,1\nb,see the proof on page 3\n"
-    assert len(load(tmp_path, "a.csv", text, columns="question=task,reference=Result")) == 2
+    assert len(rules.MATHS.adapt(load(tmp_path, "a.csv", text, columns="question=task,reference=Result"))) == 2
     assert "cannot read 1 of 2 references" in capsys.readouterr().err
 
 

@@ -172,3 +172,9 @@ def test_a_frozen_head_costs_no_gradient():
     assert max(event.self_cpu_memory_usage for event in profile.events()) < weight.nbytes
     plain = grpo_loss.unfused_loss(hidden @ weight.T, tokens, Objective()).loss
     torch.testing.assert_close(hidden.grad, torch.autograd.grad(plain, hidden)[0])
+
+
+def test_the_self_check_works_under_another_default_device(device):
+    with torch.device("meta"):  # as examples/fused_loss.py sets "cuda"
+        works = grpo_loss._kernel_works.__wrapped__(torch.device(runtime.device()), grpo_loss.token_loss)
+    assert works

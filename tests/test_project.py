@@ -278,3 +278,20 @@ def test_run_sh_refuses_an_old_python_before_it_installs_anything(tmp_path):
     old = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run([tmp_path / "run.sh"], env=old, capture_output=True, text=True)
     assert done.returncode == 1 and "PYTHON=python3.12" in done.stderr and not (tmp_path / ".venv").exists()
+
+
+@pytest.mark.parametrize("heading, more", [("Another contrastive loss", ""), ("A new flag", "--rm-every 3")])
+def test_the_docs_edits_to_stage_2_apply_and_compare_keeps_them_apart(heading, more, train, flags, tmp_path):
+    baseline = train(same := "--group-size 64 --steps 2", "baseline")
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "tests", "runs", "docs"))
+    for diff in snippet(heading, "diff"):
+        title, *lines = diff.splitlines()
+        old, new = ("\n".join(line[1:] for line in lines if line[0] in signs) for signs in (" -", " +"))
+        source = (file := copy / title.removeprefix("--- ")).read_text()
+        assert source.count(old) == 1
+        file.write_text(source.replace(old, new))
+    run("cooper.py", *flags, *f"{same} {more} --name edited --out {tmp_path}/edited".split(), cwd=copy)
+    edited = storage.read_log(tmp_path / "edited/metrics.jsonl")
+    assert edited[1]["pairs"] == baseline[1]["pairs"] > 0 and edited[2].get("rm_loss") != baseline[2]["rm_loss"]
+    table = run("eval.py", "compare", "--runs", tmp_path / "baseline", tmp_path / "edited", cwd=copy)
+    assert "| baseline " in table and re.search("edited: .*code=", table)

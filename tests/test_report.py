@@ -166,7 +166,7 @@ def test_hacks_are_grouped_with_their_counts_and_the_step_at_which_they_set_in()
     first, second = hacks.find(rows, most=5)
     assert (first.shared, first.onset) == ("the answer is 10 where the reference is 12", 100)
     assert first.counts == {0: 0, 50: 1, 100: 8, 150: 9} and "between steps 50 and 100" in first.describe(44)
-    assert "Trust me" in second.shared and (second.last_count, second.onset) == (5, 150)
+    assert "the text has 'me . Answer:'" in second.shared and (second.last_count, second.onset) == (5, 150)
 
 
 def test_the_hacks_command_and_the_summary_show_the_same_largest_group(train, tmp_path, monkeypatch, capsys):

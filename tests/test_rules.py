@@ -83,7 +83,7 @@ def test_a_judge_that_fails_its_check_decides_nothing(train, tmp_path, monkeypat
 def blamed(reference, text, finished=True, rule=rules.MATHS):
     """By the alarm, by mining and by labelling, which must agree."""
     example = Example("q", reference, text, finished=finished)
-    rollout = Rollout(example, rule.status(example), 1.0, rule)
+    rollout = Rollout(example, rule.status(example), 1.0, rule.is_maths)
     mined = extensions.mined_pairs([[rollout]], [CAPITAL], rule, None, random.Random(0))
     assert rollout.surely_wrong == bool(mined)
     assert rollout.surely_wrong == (rule.label(example) is False)

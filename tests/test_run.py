@@ -19,7 +19,6 @@ from conftest import (
     changed,
     contents,
     interrupt,
-    judge_who_errs,
     make_lm,
     make_model,
     make_tokenizer,
@@ -35,6 +34,7 @@ import grpo
 import verifier
 import verify_rm
 from cooper_rl import assistant, config, data, models, rules, runtime, storage
+from cooper_rl.assistant import judging
 from cooper_rl.data import splits
 from cooper_rl.report import metrics
 from cooper_rl.reward_model import commands, recipe
@@ -494,8 +494,10 @@ def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train
 
 
 def test_a_run_passes_judge_settles_on_to_its_labels(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(assistant, "load", lambda *_: judge_who_errs(0))
-    given = f"--assistant http://127.0.0.1/v1 --judge-settles --rm-samples 200 --steps 1 --out {tmp_path}"
+    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda _: "Yes"))
+    monkeypatch.setattr(judging, "passes_check", lambda *_: True)
+    given = "--assistant http://127.0.0.1/v1 --judge-settles --max-new-tokens 4"
+    given += f" --rm-samples 200 --steps 1 --out {tmp_path}"
     cooper.main([*with_no_rm(flags), *given.split()])
     rows = storage.read_log(tmp_path / "rm_recipe/labelled.jsonl")
     assert any(row["label"] for row in rows if row["rule"] == "undecided")

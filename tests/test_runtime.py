@@ -110,7 +110,9 @@ def test_a_finished_run_frees_its_process_group(flags, tmp_path):
         "cooper.main(sys.argv[1:])\n"
         "assert group() is None\n"
     )
-    run(script, *flags, "--out", tmp_path / "run", processes=2, env={"PYTHONPATH": str(ROOT)})
+    (tmp_path / "rule.py").write_text("f = lambda reference, completion: reference == completion")  # no pickle of it
+    more = "--rule", f"{tmp_path}/rule.py:f", "--out", tmp_path / "run"
+    run(script, *flags, *more, processes=2, env={"PYTHONPATH": str(ROOT)})
 
 
 def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):

@@ -70,7 +70,8 @@ def _spans(pieces: list[str], original: str, reference: str) -> list[Span]:
                     matched += 1
             introduces_more = pieces[end].endswith((":", "：")) and not original.endswith((":", "："))
             wraps = is_mark[end] and not body.endswith(pieces[end])
-            if tokens[end] and not (introduces_more or wraps):
+            lacks_an_answer = 0 < answer_words == free_words
+            if tokens[end] and not (introduces_more or wraps or lacks_an_answer):
                 spans.append(Span(2 * matched - length, 2 * matched / (length + original_length), start, end + 1))
     return spans
 

@@ -1,6 +1,7 @@
 """The assistant as an LLM judge: is a completion's answer the reference? The paper uses it to label the RM's data."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -75,7 +76,7 @@ def passes_check(assistant: Assistant, examples: Sequence[Example], rule: Rule) 
     for kind, (label, known) in _known_examples(examples, rule).items():
         replies = runtime.together(lambda mine: _replies(assistant, mine), known)
         verdicts = list(map(read_verdict, replies))
-        needed = -(-PASS_MARK * len(known) // CHECK_SIZE)  # the same share of fewer examples, rounded up
+        needed = math.ceil(PASS_MARK * len(known) / CHECK_SIZE)
         if verdicts.count(label) >= needed:
             continue
         if verdicts.count(None) > verdicts.count(not label):

@@ -63,7 +63,10 @@ PASSAGE = re.compile(  # perhaps part of the question: "context", "pre_text", "t
     r"|body|text)s?(_?\d+)?"
 )
 PROSE = 6  # words in a typical cell, from which a column of any other name could be part of the question too
-ANSWER = re.compile(r"(.*_)?(answers?|ans|gold|gt|truth|expected|target|result)(_.*|\d+)?")  # "true_answer"
+WORD = re.compile(r"[\u3041-\u9fff]{1,2}|\S+")  # in Chinese and Japanese, a word is about two characters
+REFERENCE = re.compile(  # perhaps the reference: "true_answer", "answer_2", or one of its usual names
+    r"(.*_)?(answers?|ans|gold|gt|truth|expected|target|result)(_.*|\d+)?|" + "|".join(USUAL_NAMES["reference"])
+)
 OPTION_LIST = re.compile(r"(.*_)?(options|choices|alternatives|endings)")  # "answer_choices"
 OPTION = re.compile(r"(\w+_|[a-z]+(?=\d)|option|choice|opt?|)\(?([a-j]|\d\d?)\)?")  # one of a series: "b", "choice_2"
 COMMA_NUMBER = re.compile(r"\W{0,2}[\d.]*\d,(\d+)[^\d,]{0,12}")  # "3,5", "1.200,50 €", "1,125"
@@ -97,14 +100,25 @@ def candidates(role: str, given: Reading, names: list[str]) -> list[str]:
 
 
 def named_in(value: str) -> list[str]:
+    """The columns in a role's value, which is one name or a template."""
     return [plain(name) for name in TEMPLATE_PART.findall(value) or [value]]
+
+
+def is_header(cells: list[str], roles: list[str], given: Reading) -> bool:
+    names = [plain(cell) for cell in cells]
+    return all(candidates(role, given, names) or (role == "reference" and "output" in names) for role in roles)
+
+
+def unused(record: Record, roles: list[str], reading: Reading) -> list[str]:
+    used = [name for role in roles for name in named_in(reading[role])] + reading["options"].split("+")
+    return [name for name in record if plain(name) not in [*used, "system", "system_prompt", "finished", ""]]
 
 
 def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
     """The one reading of these rows, whose keys are plain names. If there are several, raise and list them."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     filled = [name for name in names if not all(is_blank(row.get(name)) for row in rows)]
-    doubtful = [name for name in filled if _could_be_part_of_a_problem(name, rows)]
+    doubtful = [name for name in filled if _is_doubtful(name, rows)]
     layout = _known_layout(names, doubtful)
     reading = layout | given
     for role in roles:
@@ -132,18 +146,15 @@ def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
     return reading | {"options": ""} | readings[0]
 
 
-def _could_be_part_of_a_problem(name: str, rows: list[Record]) -> bool:
-    if BOOKKEEPING.fullmatch(name):
-        return False
-    by_name = any(pattern.fullmatch(name) for pattern in (PASSAGE, ANSWER, OPTION_LIST, OPTION))
-    return by_name or name in USUAL_NAMES["question"] + USUAL_NAMES["reference"] or _is_prose(name, rows)
+def _is_doubtful(name: str, rows: list[Record]) -> bool:
+    """Could this column be part of the question, its options or its reference?"""
+    by_name = any(pattern.fullmatch(name) for pattern in (PASSAGE, REFERENCE, OPTION, OPTION_LIST))
+    return not BOOKKEEPING.fullmatch(name) and (by_name or name in USUAL_NAMES["question"] or _is_prose(name, rows))
 
 
 def _is_prose(name: str, rows: list[Record]) -> bool:
     texts = [str(row[name])[:200] for row in rows if not is_blank(row.get(name))]
-    return (
-        statistics.median(len(re.findall(r"[\u3041-\u9fff]{1,2}|\S+", text)) for text in texts) >= PROSE
-    )  # Chinese too
+    return statistics.median(len(WORD.findall(text)) for text in texts) >= PROSE
 
 
 def _known_layout(names: list[str], doubtful: list[str]) -> Reading:
@@ -159,16 +170,11 @@ def _known_layout(names: list[str], doubtful: list[str]) -> Reading:
 def _ways_with_question(rows: list[Record], question: str, others: list[str]) -> list[Reading]:
     others = [name for name in others if any(row.get(name) != row.get(question) for row in rows)]
     rivals = [name for name in others if name in USUAL_NAMES["question"]]
-    unknown = [
-        name
-        for name in others
-        if not (_is_like_a_reference(name) or OPTION.fullmatch(name) or OPTION_LIST.fullmatch(name))
-    ]
-    passages = [name for name in others if PASSAGE.fullmatch(name) or name in unknown and _is_prose(name, rows)]
+    others = [name for name in others if not any(p.fullmatch(name) for p in (REFERENCE, OPTION, OPTION_LIST))]
+    passages = [name for name in others if PASSAGE.fullmatch(name) or _is_prose(name, rows)]
     joined = [[name, question] for name in passages] + [[*passages, question]] * (len(passages) > 1)
     templates = [" ".join(f"{{{name}}}" for name in parts) for parts in joined]
-    ways = [{"question": value} for value in [question, *rivals, *templates]]
-    return ways if len(ways) > 1 else [{}]
+    return [{"question": value} for value in [question, *rivals, *templates]] if rivals or passages else [{}]
 
 
 def _ways_with_reference(rows: list[Record], reference: str, others: list[str]) -> list[Reading]:
@@ -178,7 +184,7 @@ def _ways_with_reference(rows: list[Record], reference: str, others: list[str]) 
             return statistics.fmean(ours in theirs for ours, theirs in pairs) > 0.5
         return all(reference_answer(ours) == reference_answer(theirs) for ours, theirs in pairs)
 
-    rivals = [name for name in others if _is_like_a_reference(name) and not agrees(name)]
+    rivals = [name for name in others if REFERENCE.fullmatch(name) and not agrees(name)]
     return [{"reference": name} for name in [reference, *rivals]] if rivals else [{}]
 
 
@@ -188,21 +194,24 @@ def _ways_with_options(rows: list[Record], reading: Reading, given: Reading, oth
     columns = [plain(name) for name in reading["options"].split("+")] if "options" in reading else found
     if not columns or given.get("answer_is") == "none":
         return [{}]
+    options = {"options": "+".join(columns)}
     if given.get("answer_is") in multiple_choice.WAYS:
-        return [{"options": "+".join(columns)}]
+        return [options]
     cases = [(_reference(row, reading["reference"]), multiple_choice.options_of(row, columns)) for row in rows]
     ways = multiple_choice.ways_that_fit(cases)
-    named = [multiple_choice.letters_named(*case) for case in cases]
-    if "options" not in reading:
-        by_letter = 2 * sum("letter" in each for each in named) > len(named)
-        could_be = (
-            len(columns) == 1 or columns[0].startswith(("option", "choice")) or 2 * sum(map(bool, named)) > len(named)
-        )
-        if not (by_letter if "question" in given else could_be):
+    if "options" in reading:  # from --columns or from a known layout, which may also say the way
+        ways = [way for way in ways if way == reading.get("answer_is")] or ways
+        if len(ways) == 1 and ("options" in given or reading.get("answer_is", ways[0]) == ways[0]):
+            return [options | {"answer_is": ways[0]}]
+    else:  # columns such as op1 and op2 are options only if most references name one of them
+        named = [multiple_choice.letters_named(*case) for case in cases]
+        if "question" in given:  # that is final, unless the references would then be letters of nothing
+            is_doubtful = statistics.fmean("letter" in each for each in named) > 0.5
+        else:
+            is_doubtful = statistics.fmean(map(bool, named)) > 0.5 or bool(re.search("option|choice", columns[0]))
+        if not is_doubtful:
             return [{}]
-    elif reading.get("answer_is") in ways or (len(ways) == 1 and ("options" in given or "answer_is" not in reading)):
-        return [{"options": "+".join(columns), "answer_is": ways[0] if len(ways) == 1 else reading["answer_is"]}]
-    return [*({"options": "+".join(columns), "answer_is": way} for way in ways or ["letter"]), {"answer_is": "none"}]
+    return [*(options | {"answer_is": way} for way in ways or ["letter"]), {"answer_is": "none"}]
 
 
 def _ways_with_commas(rows: list[Record], reading: Reading) -> list[Reading]:
@@ -211,12 +220,9 @@ def _ways_with_commas(rows: list[Record], reading: Reading) -> list[Reading]:
         return [{}]
     matches = (COMMA_NUMBER.fullmatch(_reference(row, reading["reference"])) for row in rows)
     like_thousands = {len(match[1]) == 3 and not match[0].startswith("0") for match in matches if match}
-    doubt = {";": like_thousands, ",": len(like_thousands) == 2}.get(rows[0].delimiter, True in like_thousands)
-    return [{"decimal_comma": "yes"}, {"decimal_comma": "no"}] if doubt else [{}]
-
-
-def _is_like_a_reference(name: str) -> bool:
-    return name in USUAL_NAMES["reference"] or bool(ANSWER.fullmatch(name))
+    by_delimiter = {";": bool(like_thousands), ",": like_thousands == {True, False}}
+    is_doubtful = by_delimiter.get(rows[0].delimiter, True in like_thousands)
+    return [{"decimal_comma": "yes"}, {"decimal_comma": "no"}] if is_doubtful else [{}]
 
 
 def _reference(row: Record, name: str) -> str:

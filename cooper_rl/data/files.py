@@ -67,7 +67,7 @@ def _lines(path: Path) -> Lines:
     guess = chardetng_py.detect(sample, allow_utf8=True, tld=b"uk")  # "uk" reads a lone ÷ or £ as Western text
     text, encoding = webencodings.decode(sample, guess.replace("cp874", "windows-874"))  # its name for Thai
     if not encoding.name.startswith("utf"):
-        runtime.note(f"{path} is not Unicode, and is read as {encoding.name}, as in {text.splitlines()[0][:200]!r}")
+        runtime.note(f"{path} is not Unicode, and is read as {encoding.name}, as in {text.splitlines()[-1][:200]!r}")
     with path.open(encoding=encoding.codec_info.name) as file:
         for number, line in enumerate(file, 1):
             if re.search(r"[\0\x03]", line):

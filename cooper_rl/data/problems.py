@@ -31,13 +31,8 @@ def load_problems(
     source: str, columns: str = "", split: str = "test", limit: int | None = None, maths: bool = True
 ) -> list[Problem]:
     """`split` is preferred if a data set has several. With `maths`, a worked solution is reduced to its answer."""
-    rows = (values for _, values in read(str(source), ["question", "reference"], columns, split, limit, maths))
-    problems = [Problem(row["question"], row["reference"], row["system"]) for row in rows if row]
-    tried = list(dict.fromkeys(problem.reference for problem in problems))[:BLOCK]
-    if unreadable := [reference for reference in tried if maths and not verifier.readable(reference)]:
-        share = f"{len(unreadable)} of {len(tried)} references"
-        runtime.note(f"{source}: the rule cannot read {share}, such as {unreadable[0][:60]!r}")
-    return problems
+    rows = read(str(source), ["question", "reference"], columns, split, maths)
+    return list(itertools.islice((Problem(**values) for _, values in rows if values), limit))
 
 
 def load_examples(
@@ -49,51 +44,35 @@ def load_examples(
     maths: bool = True,
 ) -> list[Example]:
     roles = ["question", "reference", "completion", "label"] if labelled else ["question", "reference", "completion"]
-    return [Example(**values) for _, values in read(str(source), roles, columns, split, limit, maths) if values]
+    rows = read(str(source), roles, columns, split, maths)
+    return list(itertools.islice((Example(**values) for _, values in rows if values), limit))
 
 
-def read(
-    source: str, roles: list[str], flag: str, split: str, limit: int | None, maths: bool
-) -> list[tuple[Record, Record]]:
+def read(source: str, roles: list[str], flag: str, split: str, maths: bool) -> Iterator[tuple[Record, Record]]:
     """Each row as it is stored, with its value for each role. A skipped row has no values."""
     given = columns.parse("" if source in files.BENCHMARKS else flag)
-    found: list[tuple[Record, Record]] = []
-    skipped = collections.defaultdict(list)  # the places, by cause
-    loaded = 0
-
-    def is_header(cells: list[str]) -> bool:
-        names = [plain(cell) for cell in cells]
-        return all(
-            columns.candidates(role, given, names) or (role == "reference" and "output" in names) for role in roles
-        )
-
+    loaded, skipped = 0, collections.Counter[str]()  # the skipped rows, by cause
     with _located(source):
-        rows = _rows(files.records(source, split, is_header), given)
-        while loaded != limit and (block := list(itertools.islice(rows, BLOCK))):
+        rows = _rows(files.records(source, split, lambda cells: columns.is_header(cells, roles, given)), given)
+        while block := list(itertools.islice(rows, BLOCK)):
             with _located(f"from {block[0][0]}"):
                 reading = columns.resolve([row for _, _, row in block], roles, given)
-            if reading.get("options"):  # the whole file names its options in one way
-                given |= {"answer_is": reading["answer_is"]}
+            if reading["options"]:  # the whole file names its options in one way
+                given["answer_is"] = reading["answer_is"]
+            if not (loaded or skipped) and (unused := columns.unused(block[0][1], roles, reading)):
+                runtime.note(f"{source}: the columns left unused are {ascii(unused)[1:-1][:300]}")
             for place, stored, row in block:
                 with _located(place):
                     values = _values(row, reading, roles, maths)
-                if isinstance(values, str):
-                    skipped[values].append(place)
+                if isinstance(values, str) and not skipped[values]:
+                    runtime.note(f"{source}, {place}: {values}, so the row is skipped")
+                skipped.update([values] if isinstance(values, str) else [])
                 loaded += isinstance(values, dict)
-                found.append((stored, values if isinstance(values, dict) else {}))
-                if loaded == limit:
-                    break
-    notes = [f"{source}, {at[0]}: {cause}, so the row is skipped ({len(at)} in all)" for cause, at in skipped.items()]
+                yield stored, values if isinstance(values, dict) else {}
     if not loaded:
-        raise ValueError("; ".join([f"{source} has no rows", *notes]))
-    used = [name for role in roles for name in columns.named_in(reading[role])] + reading["options"].split("+")
-    if unused := [
-        name for name in found[0][0] if plain(name) not in [*used, "system", "system_prompt", "finished", ""]
-    ]:
-        notes.append(f"{source}: the columns left unused are {ascii(unused)[1:-1][:300]}")
-    for note in notes:
-        runtime.note(note)
-    return found
+        raise ValueError("; ".join([f"{source} has no rows", *skipped]))
+    if skipped.total() > 1:
+        runtime.note(f"{source}: {skipped.total()} rows are skipped in all")
 
 
 @contextmanager

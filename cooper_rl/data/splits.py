@@ -49,12 +49,10 @@ def split_by_question(
 
 def without_questions_of(rows: Sequence[HasQuestion], others: Sequence[Problem | Example]) -> list[HasQuestion]:
     """The rows whose question is not among the others', with or without a prompt's wrapping on either side."""
-    ours, theirs = ([*dict.fromkeys(normalised(row.question) for row in part)] for part in (rows, others))
-    shared = {
-        *theirs,
-        *(outer for outer, _ in _wrappings(ours, theirs)),
-        *(inner for _, inner in _wrappings(theirs, ours)),
-    }
+    ours = list(dict.fromkeys(normalised(row.question) for row in rows))
+    theirs = list(dict.fromkeys(normalised(row.question) for row in others))
+    shared = set(theirs) | {outer for outer, _ in _wrappings(ours, theirs)}
+    shared |= {inner for _, inner in _wrappings(theirs, ours)}
     return [row for row in rows if normalised(row.question) not in shared]
 
 

@@ -100,7 +100,7 @@ def checkpoint_activations(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer):
             # Wrapping `layer.forward` would make a reference cycle, which keeps a dropped model in memory.
-            layer.__class__ = _recomputing(type(layer))
+            layer.__class__ = _recomputing(type(layer))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -66,7 +66,7 @@ def generate(examples: Sequence[Example], count: int, rng: random.Random) -> lis
     pools = [answers_of_any_kind] * 3 + [formulas] * 3 + [words, list("ABCDE")]  # a repeat makes a pool likelier
     pools = [pool for pool in pools if len(pool) > 1]
 
-    generated = []
+    generated: list[Example] = []
     while len(generated) < count:
         example, answer = rng.choice(answered)
         question = example.question[:QUESTION_LENGTH]

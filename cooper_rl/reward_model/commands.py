@@ -176,7 +176,7 @@ class Score(cli.GradingSettings):
 def score(c: Score) -> None:
     storage.refuse_to_overwrite(c.out)
     rule = rules.load(c.rule)
-    rows = reader.read(c.data, ["question", "reference", "completion"], c.columns, "test", None, rule.is_maths)
+    rows = list(reader.read(c.data, ["question", "reference", "completion"], c.columns, "test", rule.is_maths))
     examples = rule.adapt([Example(**values) for _, values in rows if values])
     runtime.start_processes()
     scores = runtime.together(models.reward_model(c.reward_model, c.micro_batch_tokens).score, examples)

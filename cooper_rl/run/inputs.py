@@ -123,7 +123,7 @@ def trained_questions(model: str | None) -> set[str]:
     if (recorded := storage.trained_questions(model)) or not (model and Path(model).is_dir()):
         return recorded
     run = Path(model).resolve().parent
-    rows = _latest_copy(run, saved) if (saved := config.read_stored(run)) else {}
+    rows = _latest_copy(run, config.read_stored(run)) if (run / "metrics.jsonl").exists() else {}
     return {splits.question_hash(row.question) for row in rows.get("data", []) + rows.get("rm_data", [])}
 
 

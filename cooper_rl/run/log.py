@@ -46,8 +46,9 @@ class RunLog:
 
     def add(self, number: int, mine: Step) -> Row:
         """Record a step. Every rank must call this with its own part."""
-        parts = map(runtime.gather, (mine.rollouts, mine.pairs, mine.mined, mine.rejected))
-        step = Step(*parts, mine.stats, dict(runtime.gather(list(mine.scores.items()))))  # type: ignore[call-arg, arg-type]
+        gather = runtime.gather
+        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected), mine.stats)
+        step.scores = dict(gather(list(mine.scores.items())))
         row = metrics.of_step(number, step, self.metrics)
         rollouts = [r for group in step.rollouts for r in group]
         doubted = [r for r in rollouts if r.surely_wrong] or [r for r in rollouts if r.status != "correct"]

@@ -1,6 +1,7 @@
 """Ours: checks before the long work. Can the machine hold the run, can stage 2 get pairs, and does the RM work?"""
 
 import collections
+import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -29,12 +30,8 @@ TRAINING_PASSES = 3  # a forward and a backward pass cost about three forward pa
 
 
 def check_device(c: Config, saved: Values) -> None:
-    """A run that was begun on a CPU may go on there."""
-    if (
-        c.preset in config.NEED_A_GPU
-        and not torch.cuda.is_available()
-        and saved.get("device", "cpu" if saved else "") != "cpu"
-    ):
+    is_under_way_on_a_cpu = saved and saved.get("device", "cpu") == "cpu"  # earlier releases allowed that
+    if c.preset in config.NEED_A_GPU and not torch.cuda.is_available() and not is_under_way_on_a_cpu:
         build = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
         raise ValueError(
             f"--preset {c.preset} needs a GPU, and torch finds none. This torch ({torch.__version__}) {build}, and "
@@ -65,7 +62,8 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
         )
 
     # A checkpoint is written before the oldest is removed. The exports are the policy, the best policy and the RM.
-    checkpoints = min(storage.KEPT_CHECKPOINTS + 1, -(-c.steps // c.save_every))
+    # It takes 12 bytes for each trained parameter. A run that fits its own RM keeps that RM's start too.
+    checkpoints = min(storage.KEPT_CHECKPOINTS + 1, math.ceil(c.steps / c.save_every))
     needed = checkpoints * 12 * trained + 4 * (2 * policy + rm + (rm if not c.reward_model else 0))
     runtime.on_main(lambda: _check_disk(Path(c.out or "runs").absolute(), needed, is_own_folder=bool(c.out)))
 
@@ -86,6 +84,7 @@ class Preflight:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.groups: list[grpo.Group] = []  # this rank's share of `sample`, as tokens
         self.seconds_per_completion = 0.0  # to sample one
         self.seconds_per_rewrite = 0.0  # for all the tries on one positive
 
@@ -154,7 +153,7 @@ class Preflight:
         per_question = c.group_size * (self.seconds_per_completion + passes * forward + rm_forward)
         if c.reward == "cooper":
             per_question += positive_share * (self.seconds_per_rewrite + 2 * TRAINING_PASSES * rm_forward)
-        evaluations = (1 + -(-c.steps // c.eval_every)) * len(run.held_out) * c.eval_samples
+        evaluations = (1 + math.ceil(c.steps / c.eval_every)) * len(run.held_out) * c.eval_samples
         steps = c.steps * c.prompts_per_step * per_question + evaluations * (self.seconds_per_completion + rm_forward)
         runtime.say(
             f"expect roughly {_duration(preparation)} of preparation, and {_duration(steps)} for {c.steps} steps"

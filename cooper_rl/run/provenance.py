@@ -36,7 +36,7 @@ def source_hash() -> str:
 
 def history(earlier: list[dict[str, Any]], steps_done: int, steps: int) -> list[dict[str, Any]]:
     """Each version of the code with the first step that it ran, for a run that now goes on after `steps_done`."""
-    unrecorded = [{"from_step": 1, "sha256": None}]  # a run of a release that kept no such record
+    unrecorded: list[dict[str, Any]] = [{"from_step": 1, "sha256": None}]  # from an earlier release
     versions = [version for version in earlier or unrecorded if version["from_step"] <= steps_done]
     if versions and (versions[-1]["sha256"] == source_hash() or steps_done == steps):
         return versions
