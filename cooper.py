@@ -37,7 +37,16 @@ TRIES = 3  # to get a valid negative for a positive
 
 
 def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> Step:
-    """One step of Figure 2, on this process's share of the problems. Its seven parts are numbered."""
+    """One step of Figure 2, on this process's share of the problems. The code numbers these seven lines:
+
+    1  groups     = grpo.rollout(policy, questions)
+    2  rollouts   = reward(groups)                       # by the RM, before its update
+    3  positives  = pick_positives(rollouts)             # by the rule
+    4  pairs      = write_negatives(assistant, positives)
+    5  advantages = grpo.group_advantages(rewards)
+    6  grpo.update_policy(policy, groups, advantages)    # stage 1
+    7  verify_rm.contrastive_update(rm, pairs)           # stage 2
+    """
     c, clock = run.config, metrics.Stopwatch()
 
     # Gather the data for both stages first, so that a failure cannot leave only one model updated.
@@ -48,9 +57,9 @@ def cooper_step(run: Run, problems: Sequence[Problem], rng: random.Random) -> St
         clock.lap("reward")
         positives = pick_positives(rollouts, rng) if c.reward == "cooper" else []  # 3
         pairs, rejected = write_negatives(run.negative_source(rollouts), positives, rng, run.rule, run.judge)  # 4
-        mined = (
-            extensions.mined_pairs(rollouts, positives, run.rule, run.judge, rng) if c.mine_negatives else []
-        )  # ours
+        mined: list[Pair] = []
+        if c.mine_negatives:  # ours
+            mined = extensions.mined_pairs(rollouts, positives, run.rule, run.judge, rng)
         clock.lap("negatives")
 
     # Stage 1: update the policy. `counts` makes the loss a mean over the tokens of all processes.

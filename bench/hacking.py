@@ -46,7 +46,7 @@ ARMS = {  # title and flags
     "no-mining": ("guarded, without mining", "--guarded --no-mine-negatives"),
 }
 TASKS = {  # arms and seeds
-    "hard": (["rule", "static", "cooper"], range(200, 210)),
+    "hard": (["rule", "static", "cooper"], range(201, 211)),
     "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 22)),
 }
 

@@ -76,7 +76,7 @@ HARD: Values = {
     "group_size": 4,  # small groups give stage 2 more pairs for the same cost
     "max_new_tokens": 24,
     "lr": 3e-4,
-    "rm_lr": 3e-3,  # ten times the policy's, as in the authors' example
+    "rm_lr": 1e-3,  # at 3e-3 the RM's scores swing from step to step, and the policy can collapse
     "eval_samples": 4,
     "eval_every": 50,
     "save_every": 50,

@@ -174,7 +174,8 @@ def test_a_frozen_head_costs_no_gradient():
     torch.testing.assert_close(hidden.grad, torch.autograd.grad(plain, hidden)[0])
 
 
+@pytest.mark.parametrize("device", [pytest.param("triton", marks=needs_triton)], indirect=True)
 def test_the_self_check_works_under_another_default_device(device):
     with torch.device("meta"):  # as examples/fused_loss.py sets "cuda"
-        works = grpo_loss._kernel_works.__wrapped__(torch.device(runtime.device()), grpo_loss.token_loss)
+        works = grpo_loss._kernel_works.__wrapped__(device, grpo_loss.token_loss)
     assert works
