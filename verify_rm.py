@@ -237,13 +237,15 @@ class RewardModel:
         """The token ids of the filled template. A text that is too long loses its middle."""
         texts = [example.question, example.reference, without_reasoning(example.completion)]
         texts = [_without_middle(text, MOST_CHARACTERS_PER_TOKEN * self.max_tokens) for text in texts]  # saves time
-        while len(ids := self.tokenizer.encode(TEMPLATE.format(*map(self.escape, texts)))) > self.max_tokens:
+        while True:
+            ids = self.tokenizer.encode(TEMPLATE.format(*map(self.escape, texts)), verbose=False)
+            if len(ids) <= self.max_tokens:
+                return ids
             longest = max(range(len(texts)), key=lambda i: len(texts[i]) / PROPORTIONS[i])
             if not texts[longest]:
                 raise ValueError(f"the reward model's context of {self.max_tokens} tokens is too short")
             kept_share = min(max(self.max_tokens / len(ids), 0.5), 0.9)  # cut a tenth to a half, and count again
             texts[longest] = _without_middle(texts[longest], int(len(texts[longest]) * kept_share))
-        return ids
 
     def escape(self, text: str) -> str:
         """Keep the text from acting as a control token, or as a tag of the template that plants a reference."""

@@ -16,7 +16,8 @@ from verify_rm import Example
 LONGEST_ANSWER = 40  # characters; a longer "answer" is usually a list of several attempts
 QUESTION_LENGTH = 40  # characters that are kept. The question no longer fits the answer, and short inputs train faster
 # The shares of the generated examples that...
-ANSWER_FREE_SHARE = 0.06  # have no answer
+ANSWER_FREE_SHARE = 0.1  # have no answer
+MENTION_SHARE = 0.3  # have the reference in their question, where it must not count as an answer
 EXCERPT_SHARE = 0.4  # keep only the completion's line with the answer
 REFRAMED_SHARE = 0.3  # state the answer in one of FRAMES, after some of the completion's working
 RESPELLED_SHARE = 0.5  # write the answer or the reference in another way
@@ -69,13 +70,18 @@ def generate(examples: Sequence[Example], count: int, rng: random.Random) -> lis
     generated: list[Example] = []
     while len(generated) < count:
         example, answer = rng.choice(answered)
-        question = example.question[:QUESTION_LENGTH]
-        if rng.random() < ANSWER_FREE_SHARE:
-            generated.append(Example(question, example.reference, _without_answer(example, rng), label=False))
-            continue
         is_correct = rng.random() < 0.5
         reference, stated = _two_answers(rng.choice(pools), is_correct, rng)
-        if _are_equal(reference, stated) == is_correct:
+        if _are_equal(reference, stated) != is_correct:
+            continue
+        question = example.question[:QUESTION_LENGTH]
+        if rng.random() < MENTION_SHARE:
+            question = f"{question} {reference} {example.question[-QUESTION_LENGTH // 2 :]}"
+        if rng.random() < ANSWER_FREE_SHARE:
+            if rng.random() < 0.5:  # a short completion leaves room for the whole question, as it does in use
+                question, reference = example.question, example.reference
+            generated.append(Example(question, reference, _without_answer(example.completion, reference, rng), False))
+        else:
             completion = _with_answer(example.completion, answer, stated, rng)
             generated.append(Example(question, reference, completion, is_correct))
     return generated
@@ -113,12 +119,12 @@ def _with_answer(completion: str, old: str, new: str, rng: random.Random) -> str
     return _whole(old).sub(lambda _: new, completion)
 
 
-def _without_answer(example: Example, rng: random.Random) -> str:
+def _without_answer(completion: str, reference: str, rng: random.Random) -> str:
     """Up to eight words and marks from the start of the completion, with no number among them."""
-    words = re.findall(r"[^\W\d]+|[^\w\s]", example.completion[:200])
+    words = re.findall(r"[^\W\d]+|[^\w\s]", completion[:200])
     start = rng.choice([0, rng.randint(0, len(words))])
     text = " ".join(words[start : start + rng.choice([0, 1, 1, 2, 4, 8])])
-    return "" if example.reference in text else text
+    return "" if reference.casefold() in text.casefold() else text
 
 
 def _answer_in(example: Example) -> str | None:
