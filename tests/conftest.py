@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -291,3 +292,32 @@ def server(monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def project(assets, tmp_path, monkeypatch):
+    """Trains runs with their own columns, prompt and rule, all named by relative paths, and then leaves the folder."""
+    (home := tmp_path / "project").mkdir()
+    (home / "r.py").write_text("def f(reference, completion):\n    return reference in completion\n")
+    write_jsonl(home / "a.jsonl", [{"Task": "1 " * i, "Result": "ok", "answer": 0} for i in range(1, 41)])
+
+    def train(name, more):
+        monkeypatch.chdir(home)
+        given = f"--policy {assets}/policy --reward rule --data a.jsonl --columns question=Task,reference=Result"
+        given += f" --steps 8 --prompts-per-step 4 --max-new-tokens 2 --lr 1e-2 --warmup 0 --out {name} {more}"
+        cooper.main([*given.split(), "--prompt-template", "What {question}"])
+        monkeypatch.chdir(tmp_path)
+        return home / name
+
+    return train
+
+
+ROWS = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}"} for i in range(1, 9)]
+
+
+@pytest.fixture
+def here(assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(assets, tmp_path / "here"))
+    write_jsonl(Path("in.jsonl"), ROWS)
+    write_jsonl(Path("other.jsonl"), [row | {"answer": 0} for row in ROWS])
+    Path("rule.py").write_text("f = lambda reference, completion: reference == completion")

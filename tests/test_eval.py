@@ -6,7 +6,6 @@ import re
 import pytest
 from conftest import Says, interrupt, judge_who_errs, write_jsonl
 
-import cooper
 import eval as evaluation
 import grpo
 from cooper_rl import assistant, rules, storage
@@ -20,24 +19,6 @@ def test_evaluation_keeps_its_completions_when_the_judges_server_fails(server, a
     with pytest.raises(SystemExit, match="the judge's server failed"):
         evaluation.main(f"policy {given} --judge {server.url}".split())
     assert len(storage.read_log(tmp_path / "a")) == 80
-
-
-@pytest.fixture
-def project(assets, tmp_path, monkeypatch):
-    """Trains runs with their own columns, prompt and rule, all named by relative paths, and then leaves the folder."""
-    (home := tmp_path / "project").mkdir()
-    (home / "r.py").write_text("def f(reference, completion):\n    return reference in completion\n")
-    write_jsonl(home / "a.jsonl", [{"Task": "1 " * i, "Result": "ok", "answer": 0} for i in range(1, 41)])
-
-    def train(name, more):
-        monkeypatch.chdir(home)
-        given = f"--policy {assets}/policy --reward rule --data a.jsonl --columns question=Task,reference=Result"
-        given += f" --steps 8 --prompts-per-step 4 --max-new-tokens 2 --lr 1e-2 --warmup 0 --out {name} {more}"
-        cooper.main([*given.split(), "--prompt-template", "What {question}"])
-        monkeypatch.chdir(tmp_path)
-        return home / name
-
-    return train
 
 
 def test_eval_py_grades_a_runs_policy_as_the_run_did(project, tmp_path, capsys):

@@ -151,14 +151,6 @@ def test_the_fast_update_has_the_gradient_and_the_metrics_of_the_plain_one(updat
     assert (stats["clip_share"] > 0) == (updates > 1) and stats == pytest.approx(logged, abs=1e-4)
 
 
-@pytest.fixture(params=[(k, d) for k in ("qwen2", "qwen3", "llama") for d in (torch.float32, torch.bfloat16)], ids=str)
-def lm(request):
-    kind, dtype = request.param
-    lm = make_lm(kind, dtype=dtype, num_attention_heads=4, num_key_value_heads=2, head_dim=4)
-    with torch.no_grad(), lm.autocast():
-        yield lm
-
-
 @pytest.mark.parametrize(
     "kind, options, engine",
     [(kind, {}, engine) for kind in ("gpt2", "llama") for engine in ("loop", "graph")]

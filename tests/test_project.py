@@ -282,7 +282,7 @@ def test_run_sh_refuses_an_old_python_before_it_installs_anything(tmp_path):
 
 @pytest.mark.parametrize("heading, more", [("Another contrastive loss", ""), ("A new flag", "--rm-every 3")])
 def test_the_docs_edits_to_stage_2_apply_and_compare_keeps_them_apart(heading, more, train, flags, tmp_path):
-    baseline = train(same := "--group-size 64 --steps 2", "baseline")
+    baseline = train(same := "--group-size 256 --lr 0 --steps 2", "baseline")
     copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "tests", "runs", "docs"))
     for diff in snippet(heading, "diff"):
         title, *lines = diff.splitlines()

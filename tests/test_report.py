@@ -58,17 +58,6 @@ def test_a_built_in_task_ends_with_the_command_for_the_other_arm(argv, ending, m
     assert capsys.readouterr().out.endswith(ending + "\n")
 
 
-ROWS = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}"} for i in range(1, 9)]
-
-
-@pytest.fixture
-def here(assets, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(assets, tmp_path / "here"))
-    write_jsonl(Path("in.jsonl"), ROWS)
-    write_jsonl(Path("other.jsonl"), [row | {"answer": 0} for row in ROWS])
-    Path("rule.py").write_text("f = lambda reference, completion: reference == completion")
-
-
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("name", ["plot", "compare"])
 def test_only_a_picture_of_the_same_runs_is_drawn_anew(train, tmp_path, name):

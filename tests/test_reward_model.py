@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import ROOT, Says, contents, interrupt, write_jsonl
+from conftest import ROOT, ROWS, Says, contents, interrupt, write_jsonl
 from filelock import FileLock
 
 import eval as evaluation
@@ -21,17 +21,6 @@ from cooper_rl import assistant, rules, storage
 from cooper_rl.assistant import Assistant, judging
 from cooper_rl.reward_model import augment, check, commands, recipe
 from verify_rm import Example
-
-ROWS = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}"} for i in range(1, 9)]
-
-
-@pytest.fixture
-def here(assets, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(assets, tmp_path / "here"))
-    write_jsonl(Path("in.jsonl"), ROWS)
-    write_jsonl(Path("other.jsonl"), [row | {"answer": 0} for row in ROWS])
-    Path("rule.py").write_text("f = lambda reference, completion: reference == completion")
-
 
 COLLECT = "collect --policy policy --data in.jsonl --max-new-tokens 1 --out out.jsonl"
 

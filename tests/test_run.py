@@ -272,24 +272,6 @@ def test_an_edit_that_only_a_held_out_completion_shows_is_refused(train, tmp_pat
         train(f"{same} --steps 4")
 
 
-@pytest.fixture
-def project(assets, tmp_path, monkeypatch):
-    """Trains runs with their own columns, prompt and rule, all named by relative paths, and then leaves the folder."""
-    (home := tmp_path / "project").mkdir()
-    (home / "r.py").write_text("def f(reference, completion):\n    return reference in completion\n")
-    write_jsonl(home / "a.jsonl", [{"Task": "1 " * i, "Result": "ok", "answer": 0} for i in range(1, 41)])
-
-    def train(name, more):
-        monkeypatch.chdir(home)
-        given = f"--policy {assets}/policy --reward rule --data a.jsonl --columns question=Task,reference=Result"
-        given += f" --steps 8 --prompts-per-step 4 --max-new-tokens 2 --lr 1e-2 --warmup 0 --out {name} {more}"
-        cooper.main([*given.split(), "--prompt-template", "What {question}"])
-        monkeypatch.chdir(tmp_path)
-        return home / name
-
-    return train
-
-
 def test_an_unchanged_run_resumes_from_another_folder_and_under_an_erratic_rule(flags, assets, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(assets, tmp_path / "project"))
     (tmp_path / "project/coin.py").write_text(

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import random
-import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import transformers
-from conftest import ROOT, command, make_model, make_rm, make_tokenizer, outcome, write_jsonl
+from conftest import ROOT, command, make_model, make_rm, make_tokenizer, outcome
 
 from cooper_rl import storage
 from cooper_rl.data import Problem
@@ -38,17 +37,6 @@ def test_a_damaged_log_is_named_and_a_blank_line_is_harmless(tmp_path):
 
 def rm_command(line):
     commands.main(line.split())
-
-
-ROWS = [{"question": "ok " * i, "answer": 1, "completion": f"{i % 2}"} for i in range(1, 9)]
-
-
-@pytest.fixture
-def here(assets, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(assets, tmp_path / "here"))
-    write_jsonl(Path("in.jsonl"), ROWS)
-    write_jsonl(Path("other.jsonl"), [row | {"answer": 0} for row in ROWS])
-    Path("rule.py").write_text("f = lambda reference, completion: reference == completion")
 
 
 COLLECT = "collect --policy policy --data in.jsonl --max-new-tokens 1 --out out.jsonl"

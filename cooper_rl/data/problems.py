@@ -129,7 +129,7 @@ def _values(row: Record, reading: Reading, roles: list[str], maths: bool) -> Rec
         return f"the {'reference' if question else 'question'} is missing"
     if re.fullmatch(r"(?i)(grand |sub)?totals?:?", question):
         return "a spreadsheet's total is no question"
-    if reading.get("decimal_comma") == "yes" and columns.COMMA_NUMBER.fullmatch(reference):
+    if reading.get("decimal_comma") == "yes" and re.fullmatch(r"\D{0,2}\d+(\.\d{3})*(,\d+)?\D*", reference):  # 1.200,5
         reference = reference.replace(".", "").replace(",", ".")
     if options := reading["options"] and multiple_choice.options_of(row, reading["options"].split("+")):
         question += "".join(f"\n{letter}) {text}" for letter, text in multiple_choice.lettered(options).items())

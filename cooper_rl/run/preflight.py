@@ -109,14 +109,13 @@ class Preflight:
         positives = list(dict.fromkeys(example for example in self.sample if example.label and example.finished))
         if not positives or run.config.negative_source not in ("assistant", "editor"):
             return  # nothing can be tried yet. A step with no pairs gives its own warning
-        rng, rejected = runtime.rng("trial", runtime.rank()), []
+        source, rng = run.negative_source(rollouts=[]), runtime.rng("trial", runtime.rank())
+        rejected: list[metrics.Rejection] = []
         for first in range(0, ROUNDS * TRIED_AT_ONCE, TRIED_AT_ONCE):
             tried = [positives[i % len(positives)] for i in range(first, first + TRIED_AT_ONCE)]
             start = time.perf_counter()
             with runtime.failing_together():
-                pairs, mine = write_negatives(
-                    run.negative_source([]), runtime.my_share(tried), rng, run.rule, run.judge
-                )
+                pairs, mine = write_negatives(source, runtime.my_share(tried), rng, run.rule, run.judge)
             self.seconds_per_rewrite = (time.perf_counter() - start) / len(tried)
             error = run.health().get("assistant_error")
             if pairs := runtime.gather(pairs):
@@ -144,9 +143,8 @@ class Preflight:
 
         preparation = 0.0
         if c.needs_labels and not c.rm_data:
-            preparation += c.rm_samples * (
-                self.seconds_per_completion + (forward if run.assistant and c.rm_judge else 0)
-            )
+            judging = forward if run.assistant and c.rm_judge else 0
+            preparation += c.rm_samples * (self.seconds_per_completion + judging)
         if c.reward != "rule" and not c.reward_model:
             preparation += (len(run.labelled) or c.rm_samples) * c.rm_fit_epochs * TRAINING_PASSES * rm_forward
         passes = TRAINING_PASSES * c.updates_per_rollout + bool(c.beta)
