@@ -32,6 +32,7 @@ MAX_STATEMENTS = 200  # marked answers within that window
 MAX_DIFFERENT = 12  # different ones among them
 MAX_PHRASES = 8  # the last so many statements of the form "the answer is" count
 MAX_CORRECTED = 3  # different answers in a text that corrects itself; with more, the text is guessing
+LONGEST_OR = 40  # characters between two answers in which an "or" makes them alternatives
 CONTEXT = 100  # characters before and after an answer in which a word can hedge it
 
 
@@ -125,6 +126,7 @@ def final_answer(completion: str) -> str:
     if not marked and not phrases:
         return closing_answer(text)
 
+    # A "the answer is" after the last marker counts too, unless it is only a remark, as in "the answer is correct".
     found = marked[:]
     for start, end, sentence in phrases[-MAX_PHRASES:]:
         answer = in_answer(sentence)
@@ -136,13 +138,12 @@ def final_answer(completion: str) -> str:
 
     standing = [found[0].answer]  # the answers that no correction has replaced
     for previous, (start, _, answer) in zip(found, found[1:], strict=False):
-        if patterns.CORRECTION.search(
-            text, previous.end, start + len("answer")
-        ):  # "final answer" ends within the marker
+        reach = start + len("answer")  # "final answer" ends within the next marker
+        if patterns.CORRECTION.search(text, previous.end, reach):
             if len({statement.answer for statement in found}) > MAX_CORRECTED:
                 raise Unsure("too many different answers")
             standing = []
-        elif patterns.OR.fullmatch(text[previous.end : start][:40]) and answer != standing[-1]:
+        elif patterns.OR.fullmatch(text[previous.end : start][:LONGEST_OR]) and answer != standing[-1]:
             raise Unsure("the answer is hedged")
         standing.append(answer)
     return ", ".join(dict.fromkeys(standing))
@@ -160,15 +161,11 @@ def must_stand(text: str, statement: Statement) -> None:
         raise Unsure("a dash before the answer may be a bullet or a minus")
     is_json = text[start] in "\"'"  # then a "reasoning" field follows, which may hold anything
     letter = re.fullmatch(reading.OPTION, normalise(answer))
-    if (
-        letter
-        and not is_json
-        and {"".join(x).upper() for x in patterns.OPTION_LETTER.findall(after)} - {letter[1] or letter[2]}
-    ):
+    later_letters = {"".join(groups).upper() for groups in patterns.OPTION_LETTER.findall(after)} if letter else set()
+    if letter and not is_json and later_letters - {letter[1] or letter[2]}:
         raise Unsure("the text goes on to another option")
-    heads_a_list = patterns.LIST_ITEM.search(text[start:end]) and patterns.LIST_ITEM.match(
-        after.partition("\n")[2].lstrip()
-    )
+    next_line = after.partition("\n")[2].lstrip()
+    heads_a_list = patterns.LIST_ITEM.search(text[start:end]) and patterns.LIST_ITEM.match(next_line)
     if heads_a_list or (text.startswith("A:", start) and re.search(r"(?m)^B:", text)):
         raise Unsure("the answer is one item of a list")
     if not is_json and patterns.SECOND_THOUGHTS.search(after):
@@ -193,9 +190,8 @@ def works_on_to_another_value(answer: str, after: str) -> bool:
         return False
     last = later[-1][-MAX_ANSWER:]
     is_claim = re.search(rf"[=:：]|{patterns.STATES}", last) or languages.is_foreign(last)
-    stated, boxed = (
-        {n.replace(",", "") for n in patterns.NUMBER.findall(part)} for part in (last.rpartition("=")[2], answer)
-    )
+    stated = {number.replace(",", "") for number in patterns.NUMBER.findall(last.rpartition("=")[2])}
+    boxed = {number.replace(",", "") for number in patterns.NUMBER.findall(answer.replace("{,}", ","))}
     return bool(is_claim and stated and boxed) and not stated & boxed
 
 
@@ -213,14 +209,13 @@ def restates(sentence: str, answer: str) -> bool:
 def box_stands_alone(before: str, after: str) -> bool:
     """A known word or sign must lead to the box, and only a unit or plain words may follow it."""
     lead = re.sub(patterns.OPENERS, "", before, count=1)
-    line = re.sub(
-        r"\A([$ ]|\\[)\]])*\*\*(?![\w(])", "", after.split("\n")[0]
-    )  # without the "$**" that closes bold maths
-    words_after = re.sub(r"\A([$ *}]|\\[)\], ]|\\text\{)*", "", line)
+    line = after.split("\n")[0]
+    line = re.sub(r"\A([$ ]|\\[)\]])*\*\*(?![\w(])", "", line)  # without the "$**" that closes bold maths
+    words_after = re.sub(r"\A([$ *}]|\\[)\], ]|\\text\{)*", "", line)  # without any other markup either
     is_foreign = languages.is_foreign(f"{patterns.SENTENCE_END.split(lead)[-1]} {words_after}")
-    if is_foreign and (
-        languages.changes_the_claim(lead, words_after) or patterns.NOT_A_PLAIN_CLAIM.fullmatch(lead.split(" ")[-1])
-    ):
+    if is_foreign and languages.changes_the_claim(lead, words_after):
+        return False
+    if is_foreign and patterns.NOT_A_PLAIN_CLAIM.fullmatch(lead.split(" ")[-1]):  # terse English: "Tom ate twice"
         return False
     if not (patterns.LEADS_TO_BOX.search(lead) or (is_foreign and languages.ends_in_a_word(lead))):
         return False
@@ -337,17 +332,14 @@ def in_prose(sentence: str) -> str | None:
     claim = re.sub(rf"\A{patterns.SOFTENERS}", "", " " + claim).strip()
     # In "She needs 3 more to have 42", the last number is not the answer.
     is_second_claim = any(re.match(r"\W*\d.* (to|and|can|who|that|they|s?he) *\Z", lead) for lead in leads[1:])
-    options = (
-        [patterns.PLACE.sub("", claim), claim] if leads and not is_second_claim else []
-    )  # "42 apples in the basket"
-    bold = re.findall(
-        rf"(?:{patterns.STATES}{patterns.SOFTENERS}|[=:]) \*\*([^*]*\d[^*]*)\*\*", sentence
-    )  # "is **42**"
+    readings = [patterns.PLACE.sub("", claim), claim] if leads and not is_second_claim else []
+    stating = patterns.STATES + patterns.SOFTENERS
+    bold = re.findall(rf"(?:{stating}|[=:]) \*\*([^*]*\d[^*]*)\*\*", sentence)  # "is **42**"
     if len(bold) == 1:
-        options += bold
+        readings += bold
     if len(re.findall(r"\S*\d\S*", sentence)) == 1:  # take the sentence's only number, with the word after it
-        options += re.findall(rf"{patterns.STATES}{patterns.SOFTENERS} (\S*\d\S*(?: [a-z]+|(?=,|\Z)))", sentence)
-    plausible = (o for o in options if re.search(r"\d|\\|π", o) or "answer" in "".join(leads).lower())
+        readings += re.findall(rf"{stating} (\S*\d\S*(?: [a-z]+|(?=,|\Z)))", sentence)
+    plausible = (o for o in readings if re.search(r"\d|\\|π", o) or "answer" in "".join(leads).lower())
     return next(filter(parses, plausible), None)
 
 

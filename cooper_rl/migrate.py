@@ -126,9 +126,8 @@ def problems(saved: Values, c: Any, maths: bool, fits: Callable[[Problem], bool]
     with suppress(ValueError):
         references = [p.reference for p in data.load_problems(c.data, c.columns, "train", maths=False)]
         is_plain = Path(c.data).is_file() and not any("box" in text or "nswer" in text for text in references)
-        if (
-            is_plain and found[0] == found[-1] and not failure
-        ):  # every release reads such a file alike, so it has changed
+        if is_plain and found[0] == found[-1] and not failure:
+            # Every release reads such a file alike, so the hash shows a real change.
             return found[0]
     runtime.say("note: this run's format cannot show whether its problems have changed")
     c.allow_changed = [*c.allow_changed, "data"]

@@ -525,3 +525,9 @@ def test_questions_are_compared_without_a_prompts_wrapping(wrapping):
     wrapped = [Problem(wrapping.format(p.question), "") for p in bare]
     assert splits.without_questions_of(wrapped, bare[:20]) == wrapped[20:]
     assert splits.without_questions_of(bare, wrapped[:20]) == bare[20:]
+
+
+def test_later_rows_are_read_from_the_same_columns(tmp_path, capsys):
+    rows = [{"problem": "q", "answer": 1, "solution": "So 1"}] * 1000 + [{"problem": "r", "solution": "So 2"}] * 2
+    assert set(data.load_problems(write_jsonl(tmp_path / "a.jsonl", rows))) == {Problem("q", "1")}
+    assert "2 rows are skipped" in capsys.readouterr().err

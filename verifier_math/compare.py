@@ -125,9 +125,8 @@ def _terms(text: str) -> list[str]:
 def align(reference: str, answer: str) -> tuple[str, str]:
     """Take away what only labels a value: a function's variable, an option's letter, the asked expression."""
     in_reference, in_answer = (re.match(r"[a-z] ?\(([a-z])\) ?=", text) for text in (reference, answer))
-    if (
-        in_reference and in_answer and not re.search(rf"(?<![a-z]){in_reference[1]}(?![a-z])", answer)
-    ):  # f(t) = 2t is f(x) = 2x
+    # f(t) = 2t is f(x) = 2x, provided that the answer has no x of its own.
+    if in_reference and in_answer and not re.search(rf"(?<![a-z]){in_reference[1]}(?![a-z])", answer):
         answer = re.sub(rf"(?<![a-z]){in_answer[1]}(?![a-z])", in_reference[1], answer)
 
     in_reference, in_answer = (re.fullmatch(OPTION, text) for text in (reference, answer))

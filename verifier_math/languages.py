@@ -9,7 +9,8 @@ import re
 # Words that are common in English and rare elsewhere. "is", "was" and "of" are also Dutch or German.
 _ENGLISH = re.compile(
     r"\b(the|and|that|this|these|it|its|are|were|be|has|have|with|answer|she|they|you|there|which|what|from|than"
-    r"|would|should|can|does|not|never|but|about|any\w*|without|unlike|get|gets)\b",
+    r"|would|should|can|does|not|never|but|about|any\w*|without|unlike|get|gets"
+    r"|he|his|him|her|if|when|then|some|just|only|[a-z]{4,}ed)\b",
     re.I,
 )
 # A negation or a doubt, a few words from the box: "ist nicht gleich", "no es", "не равен", "可能是", "ではありません"

@@ -51,22 +51,25 @@ def load_examples(
 def read(source: str, roles: list[str], flag: str, split: str, maths: bool) -> Iterator[tuple[Record, Record]]:
     """Each row as it is stored, with its value for each role. A skipped row has no values."""
     given = columns.parse("" if source in files.BENCHMARKS else flag)
+    chosen: Reading = {}
     loaded, skipped = 0, collections.Counter[str]()  # the skipped rows, by cause
     with _located(source):
         rows = _rows(files.records(source, split, lambda cells: columns.is_header(cells, roles, given)), given)
         while block := list(itertools.islice(rows, BLOCK)):
             with _located(f"from {block[0][0]}"):
-                reading = columns.resolve([row for _, _, row in block], roles, given)
-            if reading["options"]:  # the whole file names its options in one way
+                reading = columns.resolve([row for _, _, row in block], roles, given) | chosen
+            chosen = {role: reading[role] for role in roles}  # later blocks are checked too, but read the same columns
+            if reading["options"]:
                 given["answer_is"] = reading["answer_is"]
             if not (loaded or skipped) and (unused := columns.unused(block[0][1], roles, reading)):
                 runtime.note(f"{source}: the columns left unused are {ascii(unused)[1:-1][:300]}")
             for place, stored, row in block:
                 with _located(place):
                     values = _values(row, reading, roles, maths)
-                if isinstance(values, str) and not skipped[values]:
-                    runtime.note(f"{source}, {place}: {values}, so the row is skipped")
-                skipped.update([values] if isinstance(values, str) else [])
+                if isinstance(values, str):
+                    if values not in skipped:
+                        runtime.note(f"{source}, {place}: {values}, so the row is skipped")
+                    skipped[values] += 1
                 loaded += isinstance(values, dict)
                 yield stored, values if isinstance(values, dict) else {}
     if not loaded:
