@@ -273,6 +273,7 @@ def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_one_step_of_a_real_policy(assets, tmp_path):
     rows = [{"input": f"What is {a} + {b}?", "target": float(a + b)} for a, b in [(1, 1), (2, 2), (2, 3)]]
     given = f"--policy {NAME} --reward-model {assets}/rm --data {write_jsonl(tmp_path / 'a.jsonl', rows)}"

@@ -109,12 +109,14 @@ def test_never_holds_all_logits():
 
 
 @needs_triton
+@pytest.mark.slow
 def test_compiles_for_three_gpus_with_wide_loads_and_no_spills():
     lines = run("tests/compile_kernel.py").splitlines()
     assert {line.split()[0] for line in lines} == {"sm_80", "sm_90", "sm_100"}
     assert all("spilled bytes 0," in line and "128-bit loads yes" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_works_alone_in_a_plain_loop(tmp_path):
     shutil.copy(ROOT / "kernels/grpo_loss.py", tmp_path)
     shutil.copy(ROOT / "examples/fused_loss.py", tmp_path)
@@ -155,10 +157,11 @@ def test_the_twin_takes_over_if_the_kernel_fails(device, fault, cause, monkeypat
 
 
 @needs_triton
+@pytest.mark.slow
 def test_reformatting_the_formula_keeps_the_kernel(tmp_path):
     source = (ROOT / "kernels/grpo_loss.py").read_text()
     (tmp_path / "grpo_loss.py").write_text(
-        source.replace("clipped = bounded < free\n    d", "clipped = (bounded<free)  # x\n    d")
+        source.replace("unclipped = ratio * advantage\n", "unclipped = (ratio*advantage)  # x\n")
     )
     use = "import torch, grpo_loss; print('# x' in open('grpo_loss.py').read(), grpo_loss.backend(torch.device('cpu')))"
     assert run("-c", use, cwd=tmp_path, env={"TRITON_INTERPRET": "1"}) == "True triton\n"

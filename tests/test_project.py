@@ -132,6 +132,7 @@ def snippet(heading, language="python"):
         ("The fused loss", ["kernels/grpo_loss.py"]),
     ],
 )
+@pytest.mark.slow
 def test_a_piece_works_in_an_empty_folder(heading, files, assets, tmp_path):
     for name in files:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / Path(name).name)
@@ -169,6 +170,7 @@ print([[(new - was).tolist() for new, was in zip(logprobs(), old)], [stats["loss
 
 
 @pytest.mark.parametrize("edit", [0, 1], ids=["higher upper clip", "ratio of the sequence"])
+@pytest.mark.slow
 def test_the_docs_edits_to_the_loss_take_effect_in_both_updates(edit, assets, tmp_path):
     removed, added = (
         [line[1:] for line in snippet("Changing the loss", "diff")[edit].splitlines() if line[0] == sign]
@@ -189,6 +191,7 @@ def test_the_docs_edits_to_the_loss_take_effect_in_both_updates(edit, assets, tm
     assert losses == pytest.approx([expected] * 2, abs=1e-5) and abs(expected - loss(1.2, False)) > 1e-3
 
 
+@pytest.mark.slow
 def test_grpo_py_says_what_it_is_for():
     assert "cooper.py trains with it" in run("grpo.py")
 
@@ -220,6 +223,7 @@ def test_cooper_in_trl(installed, assets, tmp_path):
     assert (after["score.weight"] - before["score.weight"]).abs().max() > 5e-6
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_dry_run_without_datasets_or_peers(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules.update(dict.fromkeys(['datasets', 'trl', 'liger_kernel']))\n"
@@ -230,6 +234,7 @@ def test_the_gpu_checks_dry_run_without_datasets_or_peers(tmp_path):
     assert checks == {"kernel", "loss", "graphs", "sampler", "step", "lora", "memory", "built-in", "done"}
 
 
+@pytest.mark.slow
 def test_a_failing_gpu_check_hides_no_other(monkeypatch, capsys):
     monkeypatch.setattr(gpu, "CHECKS", {"no such check": None, "kernel": None})
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--dry-run"])

@@ -21,6 +21,7 @@ from cooper_rl.reward_model import commands
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='run these with CUDA_VISIBLE_DEVICES=""')
 
 
+@pytest.mark.slow
 def test_two_ranks_get_the_gradients_of_one_and_stay_identical(tmp_path):
     run("tests/worker.py", tmp_path, processes=2)
     one, (first, second) = work(), (torch.load(tmp_path / f"rank{i}.pt") for i in (0, 1))
@@ -115,6 +116,7 @@ def test_a_finished_run_frees_its_process_group(flags, tmp_path):
     run(script, *flags, *more, processes=2, env={"PYTHONPATH": str(ROOT)})
 
 
+@pytest.mark.slow
 def test_rm_training_and_evaluation_under_torchrun(assets, tmp_path):
     rows = [{"question": "ok " * i + "?", "answer": 1, "completion": f"{i % 2}", "label": i % 2} for i in range(12)]
     train = f"train --data {write_jsonl(tmp_path / 'a.jsonl', rows)} --model {assets}/policy --batch-size 5".split()

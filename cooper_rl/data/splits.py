@@ -66,7 +66,6 @@ def _wrappings(outers: list[str], inners: list[str]) -> Iterator[tuple[str, str]
             outer = lines[lines.rindex("\n", 0, at) + 1 : lines.index("\n", at)]
             before, _, after = outer.partition(inner)
             is_words = re.search(r"[^\W\d]", before + after) and outer.rindex(inner) == len(before)
-            if is_words and 10 * sum(each.startswith(before) and each.endswith(after) for each in sample) >= len(
-                sample
-            ):
+            alike = (each.startswith(before) and each.endswith(after) for each in sample)
+            if is_words and sum(alike) >= len(sample) / 10:
                 yield outer.strip(), inner.strip()

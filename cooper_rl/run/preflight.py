@@ -183,8 +183,6 @@ class Preflight:
         else:
             remedy = (
                 f"The RM and its data are kept in {out / 'rm_recipe'}. Start another run with more --rm-samples or "
-            )
-            remedy += (
                 "--rm-fit-epochs, another --rm-fit-lr or --rm-base, or data on which the policy is right more often"
             )
         raise ValueError(f"{result.cause()}. Training on it would teach the policy nothing. {remedy}")
