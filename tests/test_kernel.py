@@ -141,7 +141,7 @@ def test_agrees_with_ligers_triton_kernel(device):
 @needs_triton
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.mark.parametrize("fault, cause", [("no compiler", "cannot be built"), ("wrong", "results differ")])
-def test_the_twin_takes_over_if_the_kernel_fails(device, fault, cause, monkeypatch, capsys):
+def test_the_pytorch_fallback_runs_if_the_kernel_fails(device, fault, cause, monkeypatch, capsys):
     def faulty(*arguments, rows=grpo_loss._rows_triton):
         if fault == "no compiler":
             raise RuntimeError("Failed to find C compiler")

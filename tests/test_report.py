@@ -75,8 +75,8 @@ def test_only_a_picture_of_the_same_runs_is_drawn_anew(train, tmp_path, name):
 
 
 def test_the_rms_live_accuracy_on_a_worked_example():
-    paid = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right, right, right, wrong, and unknown
-    rows = [run_log.graded(Example("q", "1", t), rules.MATHS, rules.MATHS) | {"score": paid[t]} for t in paid]
+    scores = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right, right, right, wrong, and unknown
+    rows = [run_log.graded(Example("q", "1", t), rules.MATHS, rules.MATHS) | {"score": scores[t]} for t in scores]
     measured = metrics.of_held_out(rows, "hard")
     assert [measured[f"eval_{key}"] for key in ("accuracy", "rm_live_accuracy", "rm_live_count")] == [0.2, 0.75, 4]
 
