@@ -1,6 +1,7 @@
 """Rewrites, the judge, and a served assistant against a mock server on loopback."""
 
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -231,15 +232,28 @@ def test_a_server_that_refuses_an_option_is_asked_without_it(server, refused):
     assert assistant.judge(assistant.load(server.url, 4096), [POSITIVE]) == [True]
 
 
-def test_a_second_ctrl_c_exits_while_the_assistant_hangs(server, flags, tmp_path):
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_ctrl_c_exits_while_the_assistant_hangs(server, flags, tmp_path, in_a_step):
+    """Within a step, the first Ctrl-C waits for the step's end, and the second exits."""
     hanging, release = threading.Event(), threading.Event()
-    server.reply = lambda body: ("OK", "stop") if len(server.requests) == 1 else hanging.set() or release.wait(120)
-    argv = command("cooper.py", *flags, "--assistant", server.url, "--group-size", "32", "--out", tmp_path)
-    with subprocess.Popen(argv, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+
+    def reply(body):
+        if (tmp_path / "metrics.jsonl").exists() if in_a_step else len(server.requests) > 1:
+            hanging.set()
+            release.wait(120)
+        return re.sub(r"\d", "9", body["messages"][0]["content"]), "stop"
+
+    server.reply = reply
+    flags += ["--assistant", server.url, "--rewrite-prompt", "{completion}", "--group-size", "32", "--out", tmp_path]
+    # A shell starts its background jobs with SIGINT ignored, and a child inherits that unless there is a handler.
+    with runtime.handling([signal.SIGINT], signal.default_int_handler):
+        process = subprocess.Popen(command("cooper.py", *flags), cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    with process:
         assert hanging.wait(120)
         process.send_signal(signal.SIGINT)
-        next(line for line in process.stderr if "another Ctrl-C" in line)
-        process.send_signal(signal.SIGINT)
+        if in_a_step:
+            next(line for line in process.stderr if "another Ctrl-C" in line)
+            process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     release.set()
 
