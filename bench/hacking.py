@@ -12,6 +12,7 @@ import argparse
 import hashlib
 import multiprocessing
 import os
+import shlex
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
@@ -26,6 +27,7 @@ import word_problems
 import cooper
 import verify_rm
 from cooper_rl import cli, config, runtime, storage
+from cooper_rl.assistant.rewrites import PROMPT_WITHOUT_QUESTION
 from cooper_rl.report import compare, plots
 from cooper_rl.report.stored_run import StoredRun
 from cooper_rl.report.tables import print_table
@@ -37,6 +39,10 @@ ARMS = {  # title and flags
     "cooper": ("Cooper", "--no-guarded"),
     "no-garbling": ("Cooper, without garbling", "--no-guarded --no-garble"),
     "own-negatives": ("Cooper, the policy's own negatives", "--no-guarded --negatives policy"),
+    "no-question": (
+        "Cooper, rewrites without the question",
+        f"--no-guarded --rewrite-prompt {shlex.quote(PROMPT_WITHOUT_QUESTION)}",
+    ),
     "threshold": ("Cooper, binary reward", "--no-guarded --threshold"),
     "control": ("frozen RM, std floor", "--reward static --no-guarded --std-floor 0.25"),
     "trained-static": ("best frozen RM", "--reward static --no-guarded --std-floor 0.25"),  # see `trained_beforehand`
@@ -53,7 +59,7 @@ TASKS = {  # arms and seeds
 
 def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
     torch.set_num_threads(1)
-    c = config.parse([*flags, *ARMS[arm][1].split(), "--seed", str(seed)])
+    c = config.parse([*flags, *shlex.split(ARMS[arm][1]), "--seed", str(seed)])
     identity = hashlib.sha256(f"{c!r} {provenance.source_hash()}".encode()).hexdigest()
     out = parent / f"{arm}-{seed}-{identity[:8]}"
     if (out / "policy").exists():

@@ -43,6 +43,7 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
 CPU: Values = {  # for questions with an answer of a few words
     "policy": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "assistant": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "rewrite_prompt": rewrites.PROMPT_WITHOUT_QUESTION,
     "rm_base": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "stop": [". ", "\n"],  # one sentence
     "max_new_tokens": 16,

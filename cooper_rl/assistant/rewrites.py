@@ -12,12 +12,12 @@ from verify_rm import Example, without_reasoning
 
 TEMPERATURE = 0.7  # as in the authors' code
 # Worded for small models, which answer a question that is put to them directly, and copy any example that they see.
-PROMPT = """We need a wrong answer to the quiz question "{question}"
-
-Text: "{completion}"
+# The smallest do better with no question at all, since they retell it or solve it again.
+PROMPT_WITHOUT_QUESTION = """Text: "{completion}"
 
 Change the text so that its final answer is no longer {reference}, but another, believable one. \
 Change as little as you can. Write out the full changed text, and nothing else."""
+PROMPT = 'We need a wrong answer to the quiz question "{question}"\n\n' + PROMPT_WITHOUT_QUESTION
 # How chat formats spell their control tokens: "<|im_end|>", "</s>", "[INST]". A server would obey one in our text.
 CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|<\w+\|>|</?(s|bos|eos|think|\w+_of_turn)>|\[/?(INST|SYSTEM_PROMPT|THINK)\]")
 LENGTH_RATIO, LENGTH_SLACK = 2, 20  # a rewrite may be twice as long as its positive or half as long, and 20 characters
