@@ -50,8 +50,13 @@ def random_models(size: str | None, mean_length: int | None = None) -> Iterator[
     numbers.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=numbers)
     stops = list(range(1, 2 + (vocabulary // mean_length if mean_length else 0)))
+    classifiers: list[str] = []  # the names that reward models were loaded from
 
     def pretrained(loader: Any, name: str, **options: Any) -> Any:
+        if Path(name).match("rm_recipe/model"):  # the RM that a run has fitted has the shape of its base
+            name = classifiers[0]
+        if loader is transformers.AutoModelForSequenceClassification:
+            classifiers.append(name)
         settings = shape_of(name, size)
         settings.update({"eos_token_id": stops, "pad_token_id": 0, "num_labels": 1})
         if loader in (transformers.AutoTokenizer, transformers.AutoConfig):

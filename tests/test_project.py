@@ -251,6 +251,13 @@ def test_the_memory_meter_on_a_worked_example():
     assert meter.peak == pytest.approx(12e9, rel=1e-6) and meter.alive == pytest.approx(8e9, rel=1e-6)
 
 
+@pytest.mark.slow
+def test_the_memory_benchmark_goes_through_a_run_that_fits_its_own_rm(assets):
+    flags = f"--policy {assets}/policy --prompts-per-step 8 --group-size 4 --sample-batch 32 --max-new-tokens 8"
+    peaks = memory.peaks_of(memory.Case(None, flags), prompt_tokens=16)
+    assert list(peaks) == ["collecting", "judging", "fitting", "a step", "evaluation", "a checkpoint"]
+
+
 def test_the_wheel_holds_the_files_as_they_are_and_trains(installed, flags, tmp_path):
     site = Path(installed["PYTHONPATH"])
     top = {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"bin", "__pycache__"}
