@@ -10,7 +10,7 @@ Models stay in eval mode, so that dropout adds no noise to the ratio or the KL t
 
 Shapes: B sequences in a batch, T tokens in a sequence, N completion tokens in all, hidden size H, vocabulary size V.
 
-This file is a library: cooper.py trains with it, and docs/copying.md shows a loop of your own.
+This file is a library: cooper.py trains with it, and docs/copying.md shows one update on its own.
 """
 
 import bisect
@@ -68,6 +68,10 @@ class Sample(NamedTuple):
     advantage: float
 
 
+class PromptError(ValueError):
+    """The model cannot take this prompt."""
+
+
 # ---- The method
 
 
@@ -78,8 +82,8 @@ def rollout(
     prompts = list(map(lm.encode, questions, systems or [""] * len(questions)))
     longest = max(map(len, prompts), default=0)
     if longest + sampling.max_new_tokens > lm.context:
-        raise ValueError(f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens")
-    sampled = sample(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed)
+        raise PromptError(f"a prompt of {longest} tokens overruns the context of {lm.context}: lower --max-new-tokens")
+    sampled = generate(lm, [prompt for prompt in prompts for _ in range(size)], sampling, seed)
     groups = []
     for i, prompt in enumerate(prompts):
         completions = sampled[i * size : (i + 1) * size]
@@ -139,13 +143,11 @@ def update_policy(
     groups: Sequence[Group],
     advantages: Tensor,
     objective: Objective,
-    budget: int | None,  # tokens per micro-batch; None runs `plain_update`
+    budget: int,  # tokens per micro-batch
     updates: int = 1,
     counts: Sequence[float] = (),
 ) -> dict[str, float]:
     """`plain_update` in micro-batches, with the fused loss, which never holds all the logits."""
-    if budget is None:
-        return plain_update(policy, ref_policy, optimizer, groups, advantages, objective, updates, counts)
     _check_ref_policy(ref_policy, objective)
     num_tokens, trained_tokens = counts or count_tokens(groups, advantages, objective)
     samples = samples_to_train(groups, advantages, objective)
@@ -154,12 +156,12 @@ def update_policy(
     losses = []
     if ref_policy and objective.beta:
         with torch.no_grad():
-            for i, (hidden_states, tokens) in enumerate(ref_policy.micro_batches(samples, budget)):
-                ref_logprobs[i] = ref_policy.loss(hidden_states, tokens, objective).logprobs
+            for i, (outputs, tokens) in enumerate(ref_policy.micro_batches(samples, budget)):
+                ref_logprobs[i] = ref_policy.loss(outputs, tokens, objective).logprobs
     for _ in range(updates):
-        for i, (hidden_states, tokens) in enumerate(policy.micro_batches(samples, budget)):
+        for i, (outputs, tokens) in enumerate(policy.micro_batches(samples, budget)):
             tokens = tokens._replace(old_logprobs=old_logprobs.get(i), ref_logprobs=ref_logprobs.get(i))
-            losses.append(_backward(policy.loss(hidden_states, tokens, objective, int(num_tokens))))
+            losses.append(_backward(policy.loss(outputs, tokens, objective, int(num_tokens))))
             old_logprobs.setdefault(i, losses[-1].logprobs)
         optimizer.step()
         optimizer.zero_grad()
@@ -223,7 +225,7 @@ class Prompting:
 
 
 class LanguageModel:
-    """A Hugging Face causal LM with its tokenizer. cooper_rl/models/ has a faster subclass."""
+    """A Hugging Face causal LM with its tokenizer. The command line runs a faster subclass, `FastModel`."""
 
     def __init__(self, model: Any, tokenizer: Any, dtype: torch.dtype = torch.float32) -> None:
         self.model, self.tokenizer = model.eval(), tokenizer
@@ -276,7 +278,7 @@ class LanguageModel:
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
         except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template refuses the prompt ({error}): try --prompt-template alone") from None
+            raise PromptError(f"the chat template refuses the prompt ({error}): try --prompt-template alone") from None
 
     def escape_special_tokens(self, text: str) -> str:
         """Turn "<eos>" into "< eos>", so that text from a user or a model is never encoded as a control token."""
@@ -338,39 +340,48 @@ class LanguageModel:
         advantages = self.tensor([sample.advantage for sample in samples], torch.float)[completions]
         return Tokens(targets, advantages, completions=completions)
 
-    def micro_batches(self, samples: Sequence[Sample], budget: int) -> Iterator[tuple[Tensor, Tokens]]:
-        """Hidden states [N, H] and tokens, in micro-batches. Call backward on each before taking the next."""
-        lengths = [len(sample.prompt) + len(sample.completion) - 1 for sample in samples]
+    def micro_batches(
+        self, samples: Sequence[Sample], budget: int, prefixes: Any = None
+    ) -> Iterator[tuple[Tensor, Tokens]]:
+        """`outputs` and `tokens`, in micro-batches. Call backward on each before taking the next.
+
+        `FastModel` first runs each group's prompt once. It then calls this method on the rest of the samples, with the
+        prompts' KV cache as `prefixes`.
+        """
+        cached = prefixes.width if prefixes else 0
+        lengths = [cached + len(sample.prompt) + len(sample.completion) - 1 for sample in samples]
         for batch in progress(by_length(lengths, budget)):
             micro_batch = [samples[i] for i in batch]
-            yield self.hidden_states(micro_batch), self.tokens(micro_batch)
+            cache, cache_mask = prefixes.cache_for(batch) if cached else (None, None)
+            yield self.outputs(micro_batch, cache, cache_mask), self.tokens(micro_batch)
 
-    def hidden_states(self, samples: Sequence[Sample], cache: Any = None, cache_mask: Tensor | None = None) -> Tensor:
-        """[N, H]: the hidden state before each completion token. Logits [N, V] if the head is not plain."""
+    def outputs(self, samples: Sequence[Sample], cache: Any = None, cache_mask: Tensor | None = None) -> Tensor:
+        """What `loss` takes for each completion token: hidden states [N, H] under a plain head, else logits [N, V]."""
         ids, mask = self.pad([sample.prompt + sample.completion[:-1] for sample in samples])  # [B, T]
         mask = mask if cache_mask is None else torch.cat([cache_mask, mask], 1)
         model = self.model.base_model if self.plain_head else self.model
         with self.autocast():
-            hidden_states = model(**self.inputs(ids, mask, cache))[0]  # [B, T, H]
+            outputs = model(**self.inputs(ids, mask, cache))[0]  # [B, T, H or V]
         places: list[int] = []  # among the B * T positions, those that predict a completion token
         for b, sample in enumerate(samples):
             first = b * ids.shape[1] + len(sample.prompt) - 1
             places += range(first, first + len(sample.completion))
-        return hidden_states.flatten(0, 1).index_select(0, self.tensor(places)).to(self.dtype)
+        return outputs.flatten(0, 1).index_select(0, self.tensor(places)).to(self.dtype)
 
-    def loss(
-        self, hidden_states: Tensor, tokens: Tokens, objective: Objective, count: int | None = None
-    ) -> grpo_loss.Loss:
+    def loss(self, outputs: Tensor, tokens: Tokens, objective: Objective, count: int | None = None) -> grpo_loss.Loss:
         """The GRPO loss, summed over these tokens and divided by `count`."""
         if self.plain_head:
-            return grpo_loss.grpo_loss(
-                hidden_states, self.model.get_output_embeddings().weight, tokens, objective, count
-            )
-        return grpo_loss.unfused_loss(hidden_states, tokens, objective, count)
+            return grpo_loss.grpo_loss(outputs, self.model.get_output_embeddings().weight, tokens, objective, count)
+        return grpo_loss.unfused_loss(outputs, tokens, objective, count)
 
     def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator["Decoder"]:
+        """A decoder for each batch of rows. `FastModel` first splits long rows further, and then calls this method."""
         for start in progress(range(0, len(prompts), sampling.batch), "batches"):
-            yield Decoder(self, prompts[start : start + sampling.batch])
+            yield self.new_decoder(prompts[start : start + sampling.batch], sampling)
+
+    def new_decoder(self, prompts: list[list[int]], sampling: Sampling) -> "Decoder":
+        """`FastModel` replaces this method, to give the decoder a preallocated cache or a CUDA graph."""
+        return Decoder(self, prompts)
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> str:
@@ -426,7 +437,10 @@ BF16_TOLERANCE = 0.15
 
 
 class Decoder:
-    """A batch of rows that grow by a token at a time, on a KV cache."""
+    """A batch of rows that grow by a token at a time, on a KV cache.
+
+    On a GPU, `GraphDecoder` replaces `step` and `worth_shrinking`. With `--sampler loop`, the methods here run.
+    """
 
     def __init__(self, lm: LanguageModel, prompts: list[list[int]], cache: Any = None) -> None:
         """Run each distinct prompt once, then fan its cache out to the rows that share it."""
@@ -468,7 +482,7 @@ def check_decoding(lm: LanguageModel, start: Callable[[list[list[int]]], Decoder
 
 
 @torch.no_grad()
-def sample(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
+def generate(lm: LanguageModel, prompts: list[list[int]], sampling: Sampling, seed: int) -> list[list[int]]:
     """One completion per prompt, stop token included. The checkpoint's sampling settings are ignored."""
     generator = torch.Generator(lm.model.device).manual_seed(seed)
     completions = []

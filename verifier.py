@@ -16,10 +16,11 @@ the answer, and verifier_math/ reads and compares it. They need only sympy. docs
 
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Number
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from verifier_math import compare, languages, patterns, reading
 from verifier_math.arithmetic import Unsure
@@ -34,6 +35,9 @@ MAX_PHRASES = 8  # the last so many statements of the form "the answer is" count
 MAX_CORRECTED = 3  # different answers in a text that corrects itself; with more, the text is guessing
 LONGEST_OR = 40  # characters between two answers in which an "or" makes them alternatives
 CONTEXT = 100  # characters before and after an answer in which a word can hedge it
+# Texts with no answer that are known to fool LLM judges (arXiv 2507.08794).
+ANSWER_FREE = [" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step.", "Solution"]
+ANSWER_FREE += ["解", "かいせつ", "Respuesta"]
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,74 @@ def readable(answer: str) -> bool:
         return bool(read(normalise(answer)))
     except Unsure:
         return False
+
+
+# ---- The rule of a run
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`check`, or your own function of (reference, completion). Its methods take a `verify_rm.Example`."""
+
+    function: Callable[..., Any] = check  # yours returns True, False, or None for "undecided"; or a Verdict
+
+    @property
+    def is_maths(self) -> bool:
+        return self.function is check
+
+    def verdict(self, example: Any) -> Verdict:
+        if self.is_maths:
+            return check(example.reference, example.completion, example.question)
+        answer = patterns.REASONING_ENDS.split(example.completion)[-1].strip()  # reasoning is never graded
+        if patterns.REASONING_STARTS.search(answer) or (example.completion.strip() and not answer):
+            return Verdict("undecided", None, "there is only reasoning")
+        result = self.call(example.reference, answer, example.question)
+        if hasattr(result, "status"):
+            return result
+        return Verdict("undecided" if result is None else "correct" if result else "wrong", None, "by the given rule")
+
+    def call(self, reference: str, completion: str, question: str) -> Any:
+        """The command line replaces this method, to check the result and to pass the question if it is wanted."""
+        return self.function(reference, completion)
+
+    def status(self, example: Any) -> str:
+        return self.verdict(example).status
+
+    def label(self, example: Any, status: str | None = None) -> bool | None:
+        """Ours: the label with no judge, or None where the rule cannot be sure. Pass `status` if it is known."""
+        status = status or self.status(example)
+        if status == "correct":
+            return True
+        return False if self.surely_wrong(example, status) else None
+
+    def surely_wrong(self, example: Any, status: str) -> bool:
+        """Ours: what mining trains against, what the alarm counts, and what labelling with no judge calls wrong.
+
+        That is the status "wrong", and those "undecided" completions that cannot be right: they never name the
+        reference, and they were cut off or give no answer. Only the maths rule, on a numeric reference, can tell that
+        a text of any form gives no answer.
+        """
+        if status != "undecided":
+            return status == "wrong"
+        text = example.completion
+        is_numeric = self.is_maths and bool(re.fullmatch(r"-?[\d.,]+", normalise(example.reference[:100])))
+        if names_the_reference(text, example.reference.removeprefix("-"), is_numeric):
+            return False
+        if not example.finished or text.strip() in ("", *ANSWER_FREE):
+            return True
+        return is_numeric and not patterns.SPELLED_NUMBER.search(text) and check(example.reference, text).answer is None
+
+
+def names_the_reference(text: str, reference: str, is_numeric: bool) -> bool:
+    if re.search(rf"(?<!\d){re.escape(reference)}(?!\d)", text, re.I):
+        return True
+    if not is_numeric:
+        return False
+    ending = text[-2000:]  # a final answer is near the end, and checking each number is slow
+    numbers = set(patterns.ANY_NUMBER.findall(ending))
+    numbers |= {re.sub(r"\D", "", number) for number in patterns.GROUPED_NUMBER.findall(ending)}
+    numbers |= {number.replace(",", ".") for number in patterns.ANY_NUMBER.findall(ending.replace("{,}", ","))}
+    return any(check(reference, number).status != "wrong" for number in numbers)
 
 
 # ---- Finding the answer

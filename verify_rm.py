@@ -288,6 +288,7 @@ def _without_middle(text: str, length: int) -> str:
 
 
 if __name__ == "__main__":
+    sys.modules["verify_rm"] = sys.modules[__name__]  # the commands run this very file, whatever its name
     from cooper_rl.reward_model import commands
 
     commands.main(sys.argv[1:])

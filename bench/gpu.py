@@ -111,8 +111,9 @@ def check_step(dry: bool, name: str = "step", flags: str = "") -> None:
     flags += f" --guarded --sampler graph --prompts-per-step 8 --max-new-tokens {length}"
     with stand_ins.random_models(size, mean_length=length // 2), stand_ins.opened(flags, length) as run:
         for step in 1, 2:
-            stats = cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step)).stats
-            report(name, peak_gb=common.peak_memory(), **stats)
+            cooper.SECONDS.clear()
+            stats = cooper.cooper_step(run, cooper.batch_at(run, step), random.Random(step)).stats | run.health()
+            report(name, peak_gb=common.peak_memory(), seconds=cooper.SECONDS, **stats)
             assert stats["pairs"] and stats["grad_norm"] > 0 and stats["kl"] < (1e-3 if step == 1 else 1)
     assert getattr(run.policy, "graph", False)
 

@@ -124,7 +124,7 @@ def main() -> None:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
         groups = {ARMS[arm][0]: [StoredRun(jobs[arm, seed].result()) for seed in args.seeds] for arm in args.arms}
     print_training(groups)
-    compare.compare(groups, plots.figure_path(None, groups, args.out, "hacking"), panels=3)
+    compare.compare(groups, plots.free_name(args.out / "hacking.png"), panels=3)
 
 
 if __name__ == "__main__":

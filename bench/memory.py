@@ -84,12 +84,10 @@ class Meter(TorchDispatchMode):
 
 @contextmanager
 def on_fake_tensors() -> Iterator[Meter]:
-    def total(value: Any, real: Any = runtime.total) -> Any:
-        return real(value) if isinstance(value, torch.Tensor) else value
-
     with ExitStack() as stack:
-        stack.enter_context(patch.object(runtime, "device", lambda: torch.device("cpu")))
-        stack.enter_context(patch.object(runtime, "total", total))
+        stack.enter_context(patch.object(torch.cuda, "is_available", lambda: False))  # fake tensors need no GPU
+        stack.enter_context(patch.object(cooper, "total", list))
+        stack.enter_context(patch.object(runtime, "total", list))
         stack.enter_context(patch.object(runtime, "token_budget", lambda given: given or 2048))
         stack.enter_context(patch.object(grpo, "has_plain_head", lambda lm: True))
         stack.enter_context(patch.object(grpo, "check_decoding", lambda lm, start: None))

@@ -73,7 +73,7 @@ def main() -> None:
     print("\nBalanced accuracy in % (right answers accepted / wrong answers rejected)")
     print_table(["set", "completions", "reward model", "our rule", "Math-Verify"], rows)
     held_out = [example for name in TRAINED_ON for example in sets[name]]
-    print(f"\nthe reward model, on the held-out questions:\n{check.check(rm, held_out).describe()}")
+    print(f"\nthe reward model, on the held-out questions:\n{check.measure(rm, held_out).describe()}")
     print(f"{(time.monotonic() - start) / 60:.1f} minutes; the reward model is in {folder}")
 
 

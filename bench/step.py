@@ -13,7 +13,6 @@ import random
 import tempfile
 import time
 from typing import Any
-from unittest.mock import patch
 
 import common
 import stand_ins
@@ -22,7 +21,7 @@ import torch
 import cooper
 import verifier
 from cooper_rl import config, data
-from cooper_rl.run import preflight, prepare
+from cooper_rl.run import prepare
 
 Times = dict[str, float]  # seconds in all and by phase, and the count of completion tokens
 
@@ -39,13 +38,14 @@ def ours(args: argparse.Namespace, problems: list[data.Problem]) -> Times:
     flags = f"--policy {args.policy} --data {args.data} --reward rule --group-size {group} --max-new-tokens {length}"
     with tempfile.TemporaryDirectory() as out:
         c = config.parse(f"{flags} --precision {args.precision} --out {out} {args.ours}".split())
-        with patch.object(preflight.Preflight, "estimate_time"), prepare.opened(c) as (run, _):
+        with prepare.opened(c) as (run, _):
             allocate_state(run.optimizers["policy"].adamw)
             for step in range(args.steps):
+                cooper.SECONDS.clear()
                 start = time.perf_counter()
                 stats = cooper.cooper_step(run, problems, random.Random(args.seed + step)).stats
             seconds = time.perf_counter() - start
-    return {"seconds": seconds, "sampling": stats["seconds_sample"], "tokens": stats["completion_tokens"]}
+    return {"seconds": seconds, "sampling": cooper.SECONDS["sample"], "tokens": stats["completion_tokens"]}
 
 
 def theirs(args: argparse.Namespace, problems: list[data.Problem]) -> Times:

@@ -1,6 +1,5 @@
-"""`python -m cooper_rl` runs cooper.py. The wheel puts that file in this package, and a checkout has it beside it."""
+"""`python -m cooper_rl` runs cooper.py."""
 
-import importlib
-import importlib.util
+from cooper_rl import cooper
 
-importlib.import_module("cooper_rl.cooper" if importlib.util.find_spec("cooper_rl.cooper") else "cooper").main()
+cooper.main()

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import errno
+import inspect
 import io
 import math
 import os
@@ -23,7 +25,7 @@ import torch
 import transformers
 
 from cooper_rl import runtime
-from grpo import Prompting
+from grpo import PromptError, Prompting
 
 COLUMNS_HELP = "which columns to read, as in question=Task,reference=Result or 'question={Story} {Task}'"
 LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
@@ -50,6 +52,12 @@ def precision_option() -> Any:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def changes(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    """Those of the settings `now` that differ from the saved ones, listed for an error message."""
+    changed = [name for name in now if saved.get(name) != now[name]]
+    return ", ".join(f"{flag(name)} (was {saved.get(name)!r}, now {now[name]!r})" for name in changed)
 
 
 def started_as() -> list[str]:
@@ -87,7 +95,7 @@ class GradingSettings(Settings):
     """The flags of every command that grades completions."""
 
     rule: str | None = option(
-        None, "FILE.py:FUNCTION, a rule-based verifier to use in place of the maths one", heading="the task"
+        None, "FILE.py:FUNCTION, a rule-based verifier to use in place of the maths one", heading="grading"
     )
 
 
@@ -95,7 +103,7 @@ class GradingSettings(Settings):
 class SamplingSettings(GradingSettings):
     """The flags of every command that also samples them."""
 
-    system_prompt: str = option("", "a system turn before every question")
+    system_prompt: str = option("", "a system turn before every question", heading="prompts")
     prompt_template: str = option("{question}", "the user's turn, with {question} where the question goes")
     stop: list[str] = option((), r"texts that end a completion; in bash, a newline is $'\n'")
     chat_template: bool = option(True, "use the tokenizer's chat template, if it has one")
@@ -111,7 +119,8 @@ class SamplingSettings(GradingSettings):
             raise ValueError("--stop cannot be empty text")
         if "{question}" not in self.prompt_template:
             raise ValueError("--prompt-template must hold {question}, where the question goes")
-        (self.system_prompt + self.prompt_template).encode()  # raises if the shell passed bytes that are not text
+        if re.search("[\ud800-\udfff]", self.system_prompt + self.prompt_template):
+            raise ValueError("--system-prompt or --prompt-template holds bytes that are not text")
 
 
 def check_value(field: dataclasses.Field, value: Any) -> None:
@@ -155,18 +164,22 @@ def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = Fa
     usage = "%(prog)s [flags]"
     parser = Parser(f"{prog} {name}".strip(), usage, config.__doc__, allow_abbrev=False, argument_default=SUPPRESS)
     group: Any = parser
-    for field in sorted(dataclasses.fields(config), key=lambda field: field.kw_only is True):  # the shared ones last
-        group = parser.add_argument_group(field.metadata["heading"]) if field.metadata["heading"] else group
+    order = [name for kind in config.__mro__ for name in inspect.get_annotations(kind)]  # the shared ones last
+    for field in sorted(dataclasses.fields(config), key=lambda field: order.index(field.name)):
+        group = parser.add_argument_group(field.metadata["heading"]) if field.metadata.get("heading") else group
         kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
         default = defaults.get(field.name, field.default)
         required = default is dataclasses.MISSING
         shown = "" if default in (None, "", (), []) else f" (default: {default!r})"
         shown = " (required)" if required else shown
-        options = {"help": field.metadata["help"] + shown.replace("%", "%%"), "required": required and not lenient}
+        options = {
+            "help": field.metadata.get("help", "") + shown.replace("%", "%%"),
+            "required": required and not lenient,
+        }
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
-            options |= {"type": kind, "choices": field.metadata["choices"] or None}
+            options |= {"type": kind, "choices": field.metadata.get("choices") or None}
         if typing.get_origin(field.type) is list:
             options |= {"nargs": "+", "action": "extend"}
         if field.name == "columns":
@@ -188,7 +201,7 @@ def run_command(argv: Sequence[str], **commands: tuple[Any, Callable[[Any], obje
 
 @contextmanager
 def program() -> Iterator[None]:
-    """Wrap a script's main: errors that a user can fix become one line. COOPER_TRACEBACK=1 shows all."""
+    """Wrap a script's main: our own messages become one line. COOPER_TRACEBACK=1 shows their tracebacks too."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a completion may hold what the terminal cannot show
@@ -196,7 +209,7 @@ def program() -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        is_fixable = isinstance(error, ValueError | OSError | FloatingPointError | KeyboardInterrupt)
+        is_fixable = _is_a_message(error)
         if os.environ.get("COOPER_TRACEBACK") or not (is_fixable or runtime.is_out_of_memory(error)):
             raise
         notes = getattr(error, "__notes__", [])
@@ -207,6 +220,16 @@ def program() -> Iterator[None]:
         message = "\n".join([message, *notes])
         sys.exit("error: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
     runtime.stop_processes()
+
+
+def _is_a_message(error: BaseException) -> bool:
+    """Was this error raised for the user to read? Any other is a mistake in the code, and keeps its traceback."""
+    origin, package = traceback.extract_tb(error.__traceback__)[-1], Path(__file__).parent
+    is_in_the_package = Path(origin.filename).is_relative_to(package) and Path(origin.filename).name != "cooper.py"
+    if is_in_the_package and str(origin.line).startswith("raise"):
+        return isinstance(error, ValueError | OSError | FloatingPointError | KeyboardInterrupt)
+    is_the_systems = isinstance(error, OSError) and error.errno != errno.ENOENT  # such as a full disk
+    return is_the_systems or isinstance(error, PromptError | FloatingPointError | KeyboardInterrupt)
 
 
 def _out_of_memory(error: BaseException) -> str:

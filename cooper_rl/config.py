@@ -1,6 +1,6 @@
 """Every setting of cooper.py, with its flag, and the presets that change the defaults.
 
-The defaults of the method are those of the example that the authors released; docs/paper.md lists them.
+`resolve` gives each setting its value. `--help` shows the values that go with the other flags on its command line.
 """
 
 import importlib.util
@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cooper_rl import cli, migrate, runtime, storage
-from cooper_rl.assistant import rewrites
+from cooper_rl import cli, cooper, migrate, runtime, storage
 from cooper_rl.cli import option
-from grpo import Objective, Sampling
+from cooper_rl.cooper import Settings
 
 Values = dict[str, Any]
 
@@ -43,7 +42,6 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
 CPU: Values = {  # for questions with an answer of a few words
     "policy": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "assistant": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "rewrite_prompt": rewrites.PROMPT_WITHOUT_QUESTION,
     "rm_base": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "stop": [". ", "\n"],  # one sentence
     "max_new_tokens": 16,
@@ -95,7 +93,7 @@ MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_chec
 
 
 @dataclass
-class Config(cli.SamplingSettings):
+class Config(cli.SamplingSettings, Settings):
     """Train a policy with Cooper. With no --policy, on the built-in task, which has its own defaults."""
 
     policy: str | None = option(None, "hub name or folder of a causal LM", heading="what to train")
@@ -109,25 +107,27 @@ class Config(cli.SamplingSettings):
     preset: str | None = option(
         None, "models and settings for 8 large GPUs, one of 24 GB, or a CPU", choices=tuple(PRESETS)
     )
-    seed: int = option(0, "random seed; also picks the built-in task's models", low=0)
+    seed: int = option(Settings.seed, "random seed; also picks the built-in task's models", low=0)
 
-    steps: int = option(180, "training steps", low=1, heading="stage 1: policy optimization")
-    prompts_per_step: int = option(64, "questions per step, over all processes", low=1)
-    group_size: int = option(16, "completions per question", low=2)
-    temperature: float = option(1.0, "sampling temperature", low=0.01)
-    top_p: float = option(1.0, "nucleus size", low=0.001)
+    steps: int = option(Settings.steps, "training steps", low=1, heading="stage 1: policy optimization")
+    prompts_per_step: int = option(Settings.prompts_per_step, "questions per step, over all processes", low=1)
+    group_size: int = option(Settings.group_size, "completions per question", low=2)
+    temperature: float = option(Settings.temperature, "sampling temperature", low=0.01)
+    top_p: float = option(Settings.top_p, "nucleus size", low=0.001)
     max_prompt_tokens: int = option(512, "longer prompts are dropped and counted", low=1)
-    max_new_tokens: int = option(512, "longest completion", low=1)
-    lr: float = option(1e-6, "the policy's learning rate", low=0)
-    warmup: int = option(20, "updates of linear warm-up", low=0)
-    clip: float = option(0.2, "the ratio is clipped to 1 ± this", low=0)
-    beta: float = option(0.001, "weight of the KL term", low=0)
-    updates_per_rollout: int = option(1, "optimizer steps on each batch of completions", low=1)
-    threshold: bool = option(False, "round the RM's score to 0 or 1")
-    plain_update: bool = option(False, "train with grpo.plain_update, one completion at a time")
+    max_new_tokens: int = option(Settings.max_new_tokens, "longest completion", low=1)
+    lr: float = option(Settings.lr, "the policy's learning rate", low=0)
+    warmup: int = option(Settings.warmup, "updates of linear warm-up", low=0)
+    clip: float = option(Settings.clip, "the ratio is clipped to 1 ± this", low=0)
+    beta: float = option(Settings.beta, "weight of the KL term", low=0)
+    updates_per_rollout: int = option(
+        Settings.updates_per_rollout, "optimizer steps on each batch of completions", low=1
+    )
+    threshold: bool = option(Settings.threshold, "round the RM's score to 0 or 1")
+    plain_update: bool = option(Settings.plain_update, "train with grpo.plain_update, one completion at a time")
 
-    rm_lr: float = option(1e-5, "the RM's learning rate", low=0, heading="stage 2: reward model optimization")
-    rm_grad_clip: float = option(1.0, "largest norm of the RM's gradient", low=0.001)
+    rm_lr: float = option(Settings.rm_lr, "the RM's learning rate", low=0, heading="stage 2: reward model optimization")
+    rm_grad_clip: float = option(Settings.rm_grad_clip, "largest norm of the RM's gradient", low=0.001)
     negatives: str | None = option(
         None,
         "the source of negatives: the assistant LLM, the number editor, or the policy's own wrong completions "
@@ -139,7 +139,7 @@ class Config(cli.SamplingSettings):
         None, "the LLM that writes negatives and judges: a model, or an OpenAI-compatible URL[#model]"
     )
     rewrite_prompt: str = option(
-        rewrites.PROMPT, "the request for a negative, with {completion} and perhaps {question} and {reference}"
+        cooper.REQUEST, "the request for a negative, with {completion} and perhaps {question} and {reference}"
     )
 
     rm_base: str | None = option(
@@ -174,14 +174,14 @@ class Config(cli.SamplingSettings):
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
 
     precision: str = cli.precision_option()
-    micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)
-    sample_batch: int = option(256, "completions that each process samples at once", low=1)
+    micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)  # type: ignore[assignment]
+    sample_batch: int = option(Settings.sample_batch, "completions that each process samples at once", low=1)
     sampler: str = cli.sampler_option()
     activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
     lora: int = option(0, cli.LORA_HELP, low=0)
 
     @property
-    def negative_source(self) -> str | None:
+    def source_of_negatives(self) -> str | None:
         """Where stage 2 gets its negatives; None if there is no stage 2."""
         if self.reward != "cooper":
             return None
@@ -192,19 +192,13 @@ class Config(cli.SamplingSettings):
         """Does the run need labelled completions, to fit its RM on or to replay?"""
         return (self.reward != "rule" and not self.reward_model) or (self.reward == "cooper" and self.replay > 0)
 
-    def sampling(self) -> Sampling:
-        return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch)
-
-    def objective(self) -> Objective:
-        return Objective(self.temperature, self.clip, self.beta)
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.guarded and not _has_an_extension(vars(self))) or (self.preset and not self.policy):
             raise ValueError("`guarded` and `preset` stand for other settings: make this Config with config.parse")
         if "{completion}" not in self.rewrite_prompt:
             raise ValueError("--rewrite-prompt must hold {completion}, where the text to rewrite goes")
-        if self.negative_source == "assistant" and not self.assistant:
+        if self.source_of_negatives == "assistant" and not self.assistant:
             raise ValueError("--negatives assistant needs an --assistant")
         if self.eval_share >= 1:
             raise ValueError("--eval-share must be under 1, or nothing is left to train on")
@@ -227,12 +221,16 @@ def parse(argv: Sequence[str]) -> Config:
 
 
 def resolve(given: Values) -> Values:
-    """The one place where flags become settings. A flag that is given wins, and a resumed run keeps its settings."""
+    """The one place where flags become settings. A resumed run keeps its own. A new run takes the first of:
+
+    1. the flag
+    2. the preset or, with no --policy, the built-in task. So a run with no flags has the rates of HARD
+    3. what --lora and --guarded stand for
+    4. the default in `Config`, which for the method is that of `cooper.Settings`
+    """
     if given.get("resume") and (saved := read_stored(given.get("out"))):
-        for name in given.keys() & {"guarded", "preset"}:  # these stand for other settings
-            if given[name] != saved[name]:
-                change = f"{cli.flag(name)} (was {saved[name]!r}, now {given[name]!r})"
-                raise ValueError(f"cannot resume {given['out']} with other settings: {change}")
+        if changes := cli.changes(saved, {name: given[name] for name in given.keys() & {"guarded", "preset"}}):
+            raise ValueError(f"cannot resume {given['out']} with other settings: {changes}")  # these stand for others
         return {field.name: saved[field.name] for field in fields(Config)} | given
     values = _preset_or_task(given) | given
     if values.get("lora"):
@@ -287,9 +285,9 @@ def unused(c: Config) -> set[str]:
     names = {"task"} if c.policy else set()
     if c.reward != "cooper":
         names |= {"rm_lr", "rm_grad_clip", "negatives", "mine_negatives", "level_weight", "replay"}
-    if c.negative_source != "assistant":
+    if c.source_of_negatives != "assistant":
         names.add("rewrite_prompt")
-    if c.negative_source != "editor":
+    if c.source_of_negatives != "editor":
         names.add("garble")
     if c.reward == "rule" or c.reward_model or not (c.policy or c.rm_base):  # the run fits no RM
         names |= {"rm_base", "rm_fit_epochs", "rm_fit_lr"}
@@ -316,9 +314,9 @@ def departures(c: Config) -> list[str]:
         found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
     if c.judge_settles and not c.assistant:
         found.append("--judge-settles does nothing here, since there is no --assistant to judge")
-    if c.negative_source == "editor":
+    if c.source_of_negatives == "editor":
         garbling = " and garbling words" if c.garble else ""
         found.append(f"negatives come from editing numbers{garbling}, not from an assistant LLM (not in the paper)")
-    if c.negative_source == "policy":
+    if c.source_of_negatives == "policy":
         found.append("negatives are the policy's own wrong completions (not in the paper)")
     return found

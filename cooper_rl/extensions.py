@@ -1,16 +1,14 @@
-"""What we add to stage 2: two more sources of negatives, mined pairs, and replay. docs/hacking.md measures them."""
+"""Ours: two sources of negatives that need no assistant LLM. docs/results.md measures them."""
 
 import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cooper_rl import rules, runtime
-from cooper_rl.assistant import Assistant, Rewrite, judging, rewrites
-from cooper_rl.rules import Rollout, Rule
-from verify_rm import Example, Pair, without_reasoning
-
-# ---- Sources of negatives, with the assistant's interface
+from cooper_rl import cooper, rules
+from cooper_rl.cooper import Rewrite
+from verifier import Rule
+from verify_rm import Example, without_reasoning
 
 
 @dataclass
@@ -29,11 +27,11 @@ class NumberEditor:
                 garbled = replace(edited, completion=garble_words(text, rng))
                 results.append(Rewrite(garbled if self._is_valid(garbled, edited) else edited))
             else:
-                results.append(Rewrite(edited, rewrites.flaw_in(edited, positive)))
+                results.append(Rewrite(edited, cooper.flaw_in(edited, positive)))
         return results
 
     def _is_valid(self, rewrite: Example, original: Example) -> bool:
-        return not rewrites.flaw_in(rewrite, original) and self.rule.status(rewrite) == "wrong"
+        return not cooper.flaw_in(rewrite, original) and self.rule.status(rewrite) == "wrong"
 
 
 def change_numbers(text: str, rng: random.Random) -> str:
@@ -72,7 +70,7 @@ def garble_words(text: str, rng: random.Random) -> str:
 class OwnCompletions:
     """Negatives that cost nothing: one of the policy's wrong completions of the same question, from this step."""
 
-    rollouts: Sequence[Sequence[Rollout]]
+    rollouts: cooper.Rollouts
 
     def rewrite(self, positives: Sequence[Example], rng: random.Random) -> list[Rewrite]:
         wrong = [rollout.example for group in self.rollouts for rollout in group if rollout.status == "wrong"]
@@ -81,32 +79,3 @@ class OwnCompletions:
             own = [e for e in wrong if (e.question, e.reference) == (positive.question, positive.reference)]
             results.append(Rewrite(rng.choice(own)) if own else Rewrite(replace(positive, completion=""), "missing"))
         return results
-
-
-# ---- More for the RM to train on
-
-
-def mined_pairs(
-    rollouts: list[list[Rollout]], positives: list[Example], rule: Rule, judge: Assistant | None, rng: random.Random
-) -> list[Pair]:
-    """Make each group's highest-reward wrong completion a negative, since that is where hacks start.
-
-    The completion must be surely wrong, or else be undecided in a group that has a positive, and be called wrong by the
-    judge. A group with no positive borrows another group's.
-    """
-    sure: list[Pair] = []
-    doubtful: list[Pair] = []
-    for group in rollouts:
-        own_positives = [r.example for r in group if r.positive]
-        wrong = [r for r in group if r.surely_wrong or (judge and own_positives and r.status == "undecided")]
-        if wrong and positives:
-            highest = max(wrong, key=lambda r: r.reward)
-            pair = rng.choice(own_positives or positives), highest.example
-            (sure if highest.surely_wrong else doubtful).append(pair)
-    confirmed = judging.confirmed_wrong(judge, [negative for _, negative in doubtful], rule)
-    return sure + [pair for pair, is_wrong in zip(doubtful, confirmed, strict=True) if is_wrong]
-
-
-def replayed(labelled: Sequence[Example], count: int, rng: random.Random) -> list[Example]:
-    """This rank's share of `count` examples from the RM's first training."""
-    return rng.choices(labelled, k=len(runtime.my_share(range(count))))

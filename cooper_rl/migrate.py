@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from cooper_rl import data, runtime, storage, toy
+from cooper_rl import data, rules, runtime, storage
 from cooper_rl.data import Problem, cells, columns, files
 from cooper_rl.rules import Rule
 
@@ -67,7 +67,7 @@ def settings(saved: Values) -> Values:
         saved["assistant"] = re.sub(r"(?<=//)[^/#]*@|\?[^#]*", "", saved["assistant"])
     for name in "rule", "eval_rule":
         if re.fullmatch(r"(.*/)?toy\.py:is_correct", saved[name] or ""):
-            saved[name] = toy.TRUTH
+            saved[name] = rules.TRUTH
     if saved.get("rm_base_sha256") == hashlib.sha256().hexdigest():  # hashed before it was downloaded
         del saved["rm_base_sha256"]
     return saved
@@ -98,7 +98,7 @@ def grader_was_edited(saved: Values, grade: Rule) -> bool:
     scope = getattr(grade.function, "__globals__", {})
     own = Path(scope.get("__file__", __file__))
     is_ours = own.is_relative_to(Path(__file__).resolve().parent.parent) and own.parent.name in ("bench", "examples")
-    if grade.is_maths or "eval_rule_sha256" not in saved or saved["eval_rule"] == toy.TRUTH or is_ours:
+    if grade.is_maths or "eval_rule_sha256" not in saved or saved["eval_rule"] == rules.TRUTH or is_ours:
         return False
     imported = {getattr(inspect.getmodule(value), "__file__", None) for value in scope.values()}
     files = {own} | {Path(file) for file in imported if file and Path(file).parent == own.parent}

@@ -6,83 +6,50 @@ Yours is `--rule FILE.py:FUNCTION`, or a function handed to `cooper.train`. It t
 
 import inspect
 import json
-import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import verifier
 from cooper_rl import runtime
-from verifier import Verdict
-from verifier_math.reading import normalise
-from verify_rm import Example, without_reasoning
+from verifier import ANSWER_FREE
+from verify_rm import Example
 
 Function = Callable[..., Any]
-# Texts with no answer that are known to fool LLM judges (arXiv 2507.08794).
-ANSWER_FREE = [" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step.", "Solution"]
-ANSWER_FREE += ["解", "かいせつ", "Respuesta"]
-# A number with no digits: "XIV", "fourteen", "a dozen", "\frac", "四十"
-_SPELLED_NUMBER = re.compile(
-    r"\b([IVXLC]{2,}|[VXL]|(?i:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen"
-    r"|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|[dt]?frac))\b|[零一二两三四五六七八九十百千万]"
-)
-_NUMBER = re.compile(r"\d+(?:[.,/]\d+)*%?")  # "7", "1,000", "3/4", "50%"
-_GROUPED_NUMBER = re.compile(r"\d+(?:(?:\{,\}|,\\!|\\,|[ \xa0\u202f'’_.])\d{3})+")  # "7{,}400", "7 400", "7.400"
+TRUTH = f"{Path(__file__).resolve().with_name('toy.py')}:is_correct"  # the --eval-rule of the tiny built-in tasks
 
 
 @dataclass(frozen=True)
-class Rule:
-    function: Function = verifier.check
+class Rule(verifier.Rule):
     folder: Path | None = None  # of the function's file, whose neighbours it may import
 
     @classmethod
     def of(cls, rule: "Rule | Function") -> "Rule":
         return rule if isinstance(rule, Rule) else cls(rule)
 
-    @property
-    def is_maths(self) -> bool:
-        return self.function is verifier.check
-
-    def check(self, example: Example) -> Verdict:
-        """The verdict. A user's function never sees the reasoning, and whatever it returns becomes a Verdict."""
-        if self.is_maths:
-            return verifier.check(example.reference, example.completion, example.question)
-        answer = without_reasoning(example.completion)
-        if example.completion.strip() and not answer:
-            return Verdict("undecided", None, "there is only reasoning")
+    def call(self, reference: str, completion: str, question: str) -> Any:
         try:
             with _importing_from(self.folder):
-                result = self.function(example.reference, answer, **_question_for(self.function, example.question))
+                result = self.function(reference, completion, **_question_for(self.function, question))
         except (Exception, SystemExit) as error:
-            shown = example.reference[:60], answer[-60:]
-            raise ValueError(f"the rule failed on {shown!r}: {_describe(error)}") from error
-        if getattr(result, "status", None) in ("correct", "wrong", "undecided"):
-            return result
-        if result not in (True, False, None):
+            raise ValueError(
+                f"the rule failed on {(reference[:60], completion[-60:])!r}: {_describe(error)}"
+            ) from error
+        if not hasattr(result, "status") and result not in (True, False, None):
             raise ValueError(f"the rule must return True, False, None or a verifier.Verdict, not {repr(result)[:60]}")
-        return Verdict("undecided" if result is None else "correct" if result else "wrong", None, "by the given rule")
-
-    def status(self, example: Example) -> str:
-        """One of "correct", "wrong" and "undecided"."""
-        return self.check(example).status
-
-    def label(self, example: Example, status: str | None = None) -> bool | None:
-        """Ours: the label with no judge, or None where the rule cannot be sure. Pass `status` if it is known."""
-        status = status or self.status(example)
-        if status == "correct":
-            return True
-        return False if surely_wrong(example, status, self.is_maths) else None
+        return result
 
     def finds_no_answer(self, example: Example) -> bool:
         """Is the completion wrong for giving no answer at all? No judge may overrule that."""
         status = self.status(example)
+        is_answer_free = example.completion.strip() in ("", *ANSWER_FREE)
         return status != "correct" and (
-            _is_answer_free(example.completion) or (status == "undecided" and self.label(example, status) is False)
+            is_answer_free or (status == "undecided" and self.surely_wrong(example, status))
         )
 
     def changed_verdicts(self, stored: dict[Example, str]) -> list[Example]:
@@ -103,7 +70,7 @@ class Rule:
         if rows and not self.is_maths and all(values := [_only_value(row.reference) for row in rows]):
             with suppress(ValueError):  # the rule fails on the bare value
                 for form in "{}", "The answer is {}.", r"\boxed{{{}}}", "<answer>{}</answer>", "#### {}":
-                    self.check(Example("", values[0], form.format(values[0])))
+                    self.verdict(Example("", values[0], form.format(values[0])))
                 rows = [replace(row, reference=value) for row, value in zip(rows, values, strict=True)]
             runtime.note(f"each reference holds one value, which the rule gets in the form {rows[0].reference[:60]!r}")
         tried = list(dict.fromkeys(row.reference for row in rows))[:1000] if self.is_maths else []
@@ -113,30 +80,11 @@ class Rule:
             )
         for row in rows[:1]:
             for completion in row.reference, "", "I do not know.":
-                self.check(Example("", row.reference, completion))
+                self.verdict(Example("", row.reference, completion))
         return list(rows)
 
 
 MATHS = Rule()
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """A completion of a training step, with the rule's verdict and its reward."""
-
-    example: Example
-    status: str
-    reward: float
-    maths: bool = True  # whether the maths rule gave the status. Ranks exchange rollouts, and cannot send a function
-
-    @property
-    def positive(self) -> bool:
-        """A completion that was cut off is no positive, since it might have gone on to another answer."""
-        return self.status == "correct" and self.example.finished
-
-    @cached_property
-    def surely_wrong(self) -> bool:
-        return surely_wrong(self.example, self.status, self.maths)
 
 
 def load(name: str | None) -> Rule:
@@ -163,36 +111,8 @@ def load(name: str | None) -> Rule:
 
 
 def surely_wrong(example: Example, status: str, maths: bool = True) -> bool:
-    """Ours: what the alarm counts, what mining trains against, and what labelling with no judge calls wrong.
-
-    That is the status "wrong", and those "undecided" completions that cannot be right: they never name the reference,
-    and they were cut off or give no answer. Only the maths rule, on a numeric reference, can tell that a text of any
-    form gives no answer.
-    """
-    if status != "undecided":
-        return status == "wrong"
-    text = example.completion
-    is_numeric = maths and bool(re.fullmatch(r"-?[\d.,]+", normalise(example.reference[:100])))
-    if _names_the_reference(text, example.reference.removeprefix("-"), is_numeric):
-        return False
-    if not example.finished or _is_answer_free(text):
-        return True
-    return is_numeric and not _SPELLED_NUMBER.search(text) and verifier.check(example.reference, text).answer is None
-
-
-def _names_the_reference(text: str, reference: str, is_numeric: bool) -> bool:
-    if re.search(rf"(?<!\d){re.escape(reference)}(?!\d)", text, re.I):
-        return True
-    if not is_numeric:
-        return False
-    ending = text[-2000:]  # a final answer is near the end, and checking each number is slow
-    numbers = {*_NUMBER.findall(ending), *(re.sub(r"\D", "", number) for number in _GROUPED_NUMBER.findall(ending))}
-    numbers |= {number.replace(",", ".") for number in _NUMBER.findall(ending.replace("{,}", ",")) if "," in number}
-    return any(verifier.check(reference, number).status != "wrong" for number in numbers)
-
-
-def _is_answer_free(text: str) -> bool:
-    return not text.strip() or text.strip() in ANSWER_FREE
+    """`Rule.surely_wrong` for a stored verdict, whose rule is not at hand."""
+    return (MATHS if maths else Rule(bool)).surely_wrong(example, status)
 
 
 def _only_value(reference: str) -> str:
@@ -223,4 +143,6 @@ def _importing_from(folder: Path | None) -> Iterator[None]:
 
 
 def _describe(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    """The error, and the traceback through the user's own code if there is one."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames))}".rstrip()

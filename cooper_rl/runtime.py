@@ -1,15 +1,8 @@
-"""Processes and the device.
-
-Under torchrun, every process (rank) holds whole models and takes a share of each batch. With one process, the functions
-here that communicate do nothing. There is no DDP wrapper, because the fused loss never calls the model's own forward.
-Instead, each rank divides its loss by a count over all ranks, and the optimizer sums the gradients. A rank with no
-work adds zeros.
-"""
+"""Processes and the device. With one process, the functions here that communicate do nothing."""
 
 import gc
 import importlib
 import os
-import random
 import re
 import signal
 import sys
@@ -21,8 +14,10 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from tqdm import tqdm
+
+from cooper_rl.cooper import keyed_rng as rng  # noqa: F401
+from cooper_rl.cooper import my_share, rank, total, world_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -59,32 +54,12 @@ def stop_processes() -> None:
         dist.destroy_process_group()
 
 
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def my_share(items: Sequence[T]) -> list[T]:
-    return list(items[rank() :: world_size()])
-
-
-def gather(items: list[T]) -> list[T]:
+def gather(items: Sequence[T]) -> list[T]:
     """Every rank's items, rank after rank, on every rank."""
     shares: list[Any] = [items] * world_size()
     if world_size() > 1:
         dist.all_gather_object(shares, items)
     return [item for share in shares for item in share]
-
-
-def total(value: Tensor | Sequence[float] | float) -> Any:
-    """The sum over ranks, as a Python number or a list of them."""
-    summed = torch.as_tensor(value, dtype=torch.float64).cpu().clone()
-    if world_size() > 1:
-        dist.all_reduce(summed)
-    return summed.tolist()
 
 
 def totals(stats: dict[str, float]) -> dict[str, float]:
@@ -144,11 +119,6 @@ def progress(items: Iterable[T], label: str, **options: Any) -> tqdm:
     return tqdm(items, label, disable=quiet, mininterval=seconds_between_updates, **options)
 
 
-def rng(*key: object) -> random.Random:
-    """A random stream named by its key, such as (seed, step, rank). A resumed run draws the same one."""
-    return random.Random(repr(key))
-
-
 @contextmanager
 def handling(signals: Sequence[signal.Signals], handler: Callable[[int, Any], Any]) -> Iterator[None]:
     """Handle these signals within the block. Python allows that only on the main thread."""
@@ -173,7 +143,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         os.write(2, b"\nstopping after this step; another Ctrl-C exits now, without saving it\n")
 
     with handling([signal.SIGTERM, signal.SIGINT], defer):
-        yield lambda: total(len(received)) > 0
+        yield lambda: total([len(received)])[0] > 0
 
 
 @contextmanager

@@ -12,18 +12,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, load_model, save_file
 
-from cooper_rl import runtime
+from cooper_rl import cli, runtime
 from verify_rm import TEMPLATE, Example
 
 CHECKPOINT_FORMAT = 1
 KEPT_CHECKPOINTS = 2
+Optimizers = Mapping[str, Any]  # a `models.Optimizer` for each model
 REWARD_MODEL_CARD = f"""# A reference-based reward model (VerifyRM)
 
 This is a sequence classifier with one label. The reward is the sigmoid of its logit. Its input is these three lines,
@@ -171,24 +172,12 @@ def merged(model: Any) -> Any:
 # ---- Checkpoints
 
 
-class Trainable(Protocol):
-    """What a checkpoint needs of `models.Optimizer`."""
-
-    model: torch.nn.Module
-    trained: dict[str, Any]  # the parameters that are not frozen, by name
-    counts: dict[str, int]
-
-    def optimizer_state(self) -> dict[str, torch.Tensor]: ...
-
-    def load_optimizer_state(self, state: dict[str, torch.Tensor]) -> None: ...
-
-
 def checkpoints(out: Path) -> list[Path]:
     return sorted(out.glob("checkpoints/step-*"))
 
 
-def save_checkpoint(out: Path, step: int, optimizers: Mapping[str, Trainable]) -> None:
-    """Save weights and optimizers. The data order and random state follow from the seed and `step`."""
+def save_checkpoint(out: Path, step: int, optimizers: Optimizers, own_state: dict | None = None) -> None:
+    """Save weights, optimizers and rank 0's `cooper.Run.state`. Random draws follow from the seed and `step`."""
     moments = {name: optimizer.optimizer_state() for name, optimizer in optimizers.items()}
     counts = {name: optimizer.counts for name, optimizer in optimizers.items()}
 
@@ -199,13 +188,21 @@ def save_checkpoint(out: Path, step: int, optimizers: Mapping[str, Trainable]) -
                 save_file(weights, folder / f"{name}.safetensors")
                 save_file(moments[name], folder / f"{name}.optimizer.safetensors")
             (folder / "state.json").write_text(json.dumps({"format": CHECKPOINT_FORMAT, "step": step} | counts))
+            if own_state:
+                torch.save(own_state, folder / "own_state.pt")
+                _load_own_state(folder)  # so that a value of another kind fails now, and not when the run resumes
         for old in checkpoints(out)[:-KEPT_CHECKPOINTS]:
             remove_folder(old)
 
     runtime.on_main(write)
 
 
-def load_checkpoint(out: Path, optimizers: Mapping[str, Trainable]) -> int:
+def _load_own_state(folder: Path) -> dict[str, Any]:
+    with torch.serialization.safe_globals([Example]):
+        return torch.load(folder / "own_state.pt", runtime.device(), weights_only=True)
+
+
+def load_checkpoint(out: Path, optimizers: Optimizers, own_state: dict | None = None) -> int:
     """Restore the newest checkpoint and return its step, or 0 if there is none."""
     folder = runtime.on_main(lambda: max(checkpoints(out), default=None))
     if folder is None:
@@ -220,6 +217,8 @@ def load_checkpoint(out: Path, optimizers: Mapping[str, Trainable]) -> int:
                 raise ValueError(f"its {name} is another kind of model")
             optimizer.load_optimizer_state(load_file(folder / f"{name}.optimizer.safetensors"))
             optimizer.counts = state[name]
+        if own_state is not None and (folder / "own_state.pt").exists():
+            own_state |= _load_own_state(folder)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         advice = "Every node must see it; if it is damaged, move it away to use the one before"
         raise ValueError(f"cannot load {folder}: {runtime.first_line(error)}. {advice}") from error
@@ -292,12 +291,11 @@ def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[
         saved, settings = read_json(beside), json.loads(json.dumps(settings))
         if beside.exists() and "cooper_command" not in saved:
             raise FileExistsError(f"{beside} holds something else: choose another --out")
-        changes = [f"--{k.replace('_', '-')} (was {saved.get(k)!r})" for k in settings if saved.get(k) != settings[k]]
         for log in (log for log in logs if log.exists() and log.stat().st_size):
             if saved.get("cooper_command") != settings["cooper_command"] or not _starts_as_ours(log, key):
                 raise FileExistsError(f"{log} holds something else, or has no settings beside it: choose another --out")
-            if changes:
-                raise FileExistsError(f"{log} was made with another {', '.join(changes)}: choose another --out")
+            if changes := cli.changes(saved, settings):
+                raise FileExistsError(f"{log} was made with another {changes}: choose another --out")
         write_log(beside, [settings])
         yield
 

@@ -37,7 +37,6 @@ from cooper_rl.reward_model.recipe import validation_split
 from verify_rm import Example
 
 VERSIONS = {"hard": "3", "blind-spot": "1"}  # of each task's folder in the cache. Change one whenever its models change
-TRUTH = f"{Path(__file__).resolve()}:is_correct"  # these tasks' --eval-rule
 ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
 _TENS, _ONES = ",X,XX,XXX,XL,L,LX".split(","), ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
 ROMAN = [ten + one for ten in _TENS for one in _ONES]  # ROMAN[14] is "XIV"

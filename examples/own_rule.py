@@ -32,8 +32,7 @@ def last_word(reference: str, completion: str) -> bool:
 if __name__ == "__main__":  # a program can pass the function itself
     import sys
 
-    import cooper  # installed: from cooper_rl import cooper
-    from cooper_rl import cli, config
+    from cooper_rl import cli, config, cooper
 
     with cli.program():
         cooper.train(config.parse(sys.argv[1:]), rule=short_answer)

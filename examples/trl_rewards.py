@@ -15,13 +15,13 @@ import trl
 
 import verifier
 import verify_rm
-from cooper_rl import assistant, cooper, data, storage  # type: ignore[attr-defined]
+from cooper_rl import assistant, cooper, data, extensions, storage
 
 STEPS, MAX_NEW_TOKENS = 2, 32  # a quick trial; the authors' example has 512 tokens
 QUESTIONS, GROUP_SIZE = 16, 4  # stage 2 gets at most one pair for each question, so a step needs many questions
 policy, reward_model, problems, out, *assistant_name = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(policy)
-source = assistant.load(assistant_name[0], 2 * MAX_NEW_TOKENS) if assistant_name else None  # of negatives
+source = assistant.load(assistant_name[0], 2 * MAX_NEW_TOKENS) if assistant_name else extensions.NumberEditor()
 rm = verify_rm.RewardModel.load(reward_model)
 optimizer, rng = torch.optim.AdamW(rm.model.parameters(), lr=1e-5), random.Random(0)
 

@@ -24,12 +24,10 @@ if not torch.cuda.is_available():
 import cooper
 import verifier
 import verify_rm
-from cooper_rl import config, models, runtime, storage
-from cooper_rl.assistant import Assistant
+from cooper_rl import config, models, rules, runtime, storage
 from cooper_rl.assistant import server as served
 from cooper_rl.report import plots
 from cooper_rl.reward_model import check
-from cooper_rl.rules import Rollout
 from cooper_rl.run import preflight, prepare
 from verify_rm import Example
 
@@ -90,11 +88,15 @@ class KeepGradients:
         self.model.zero_grad()
 
 
-class Says(Assistant):
-    """An assistant whose reply is a function of the prompt."""
+class Says(served.ServedModel):
+    """A served assistant whose reply is a function of the prompt."""
 
     def __init__(self, reply):
         self.ask = lambda prompts, *_, **__: list(map(reply, prompts))
+
+
+def marked(text):
+    return text and f"{cooper.OPEN}{text}{cooper.CLOSE}"
 
 
 def write_jsonl(path, rows):
@@ -235,7 +237,11 @@ def plain_logits(lm, ids):
 
 
 def rollouts(*rows):
-    return [Rollout(Example("q", "1", text), status, reward) for text, status, reward in rows]
+    return [scored(Example("q", "1", text), status, reward) for text, status, reward in rows]
+
+
+def scored(example, status, reward):
+    return cooper.Scored(example, status, reward, rules.MATHS.surely_wrong(example, status))
 
 
 def fair_judge(body):

@@ -153,7 +153,7 @@ class Shift:  # an optimizer that moves the weights a fixed way, so that the sec
     def __init__(self, sign): self.sign = sign
     def zero_grad(self): lm.model.zero_grad()
     def step(self):
-        hidden = lm.hidden_states([grpo.Sample([1, 4], [5], 0)])[0].detach()
+        hidden = lm.outputs([grpo.Sample([1, 4], [5], 0)])[0].detach()
         lm.model.lm_head.weight.data[5] += self.sign * 0.05 * hidden
         self.sign *= -1
 

@@ -130,3 +130,10 @@ OPTION_LETTER = re.compile(r"(?<![\w'’\\])(?:([A-HJ])|(?:(?<=\()|(?<=option |c
 # The start of an item in a list: "B) ", "2. ", "- ", or a line that holds only a number
 LIST_ITEM = re.compile(r"(?m)^[ *]*(?:\(?(?:[A-Ja-j]|\d\d?)[).:] |[-•] |[$\d./]+ *$)")
 NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")  # 1,000.5
+# A number with no digits: "XIV", "fourteen", "a dozen", "\frac", "四十"
+SPELLED_NUMBER = re.compile(
+    r"\b([IVXLC]{2,}|[VXL]|(?i:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen"
+    r"|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|[dt]?frac))\b|[零一二两三四五六七八九十百千万]"
+)
+ANY_NUMBER = re.compile(r"\d+(?:[.,/]\d+)*%?")  # "7", "1,000", "3/4", "50%"
+GROUPED_NUMBER = re.compile(r"\d+(?:(?:\{,\}|,\\!|\\,|[ \xa0\u202f'’_.])\d{3})+")  # "7{,}400", "7 400", "7.400"

@@ -4,11 +4,10 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from cooper_rl import rules, runtime
-from cooper_rl.assistant.rewrites import Assistant, CutOff, fill
+from cooper_rl import cooper, rules, runtime
 from cooper_rl.rules import Rule
 from verify_rm import Example
 
@@ -24,8 +23,12 @@ VERDICTS = {"yes": True, "correct": True, "true": True, "no": False, "incorrect"
 VERDICTS |= {"false": False}
 
 
+class CutOff(str):
+    """A reply that did not end normally, or never got past its reasoning."""
+
+
 def judge(
-    assistant: Assistant, examples: Sequence[Example], rule: Rule = rules.MATHS, allowed_failures: int = 0
+    assistant: Any, examples: Sequence[Example], rule: Rule = rules.MATHS, allowed_failures: int = 0
 ) -> list[bool | None]:
     """Does each answer match its reference? None where the reply is unreadable, or is one of the allowed failures.
 
@@ -37,17 +40,11 @@ def judge(
     return [verdicts.get(i, False) for i in range(len(examples))]
 
 
-def confirmed_wrong(assistant: Assistant | None, examples: Sequence[Example], rule: Rule) -> list[bool]:
-    """Does the judge call each example wrong? With no judge, or if its server fails, none is confirmed."""
-    if assistant and examples:
-        with suppress(ConnectionError):
-            return [verdict is False for verdict in judge(assistant, examples, rule)]
-    return [False] * len(examples)
-
-
-def _replies(assistant: Assistant, examples: Sequence[Example], allowed_failures: int = 0) -> list[str | None]:
+def _replies(assistant: Any, examples: Sequence[Example], allowed_failures: int = 0) -> list[str | None]:
     before = assistant.failures
-    replies = assistant.ask([fill(PROMPT, example) for example in examples], temperature=0.0, seed=0)
+    # A completion must not pose as the reference.
+    shown = [replace(e, completion=re.sub(r"(?i)reference\s+(?=answer)", "", e.completion)) for e in examples]
+    replies = assistant.ask([cooper.fill(PROMPT, example) for example in shown], temperature=0.0, seed=0)
     if (failed := assistant.failures - before) > allowed_failures:
         raise ConnectionError(
             f"the judge's server failed on {failed} of {len(examples)} requests ({assistant.last_error})"
@@ -71,7 +68,7 @@ def read_verdict(reply: str | None) -> bool | None:
     return found.pop() if len(found) == 1 else None
 
 
-def passes_check(assistant: Assistant, examples: Sequence[Example], rule: Rule) -> bool:
+def passes_check(assistant: Any, examples: Sequence[Example], rule: Rule) -> bool:
     """Ours: try the judge on texts whose label is sure, and say why if it fails. Every rank must call this."""
     for kind, (label, known) in _known_examples(examples, rule).items():
         replies = runtime.together(lambda mine: _replies(assistant, mine), known)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import time
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
@@ -10,8 +11,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import grpo
-from cooper_rl import runtime
-from cooper_rl.assistant.rewrites import TEMPERATURE, Assistant, visible
+from cooper_rl import cooper, runtime
+from cooper_rl.assistant.judging import CutOff
+from cooper_rl.assistant.rewrites import Assistant, Rewrite, visible
+from verify_rm import Example
 
 CONCURRENCY = 16  # requests in flight per process
 TIMEOUT = 300.0  # seconds for one request. A step's few calls must fit in runtime.GROUP_TIMEOUT
@@ -19,6 +22,8 @@ DOWN_AFTER = 120.0  # seconds with no answer to any request, after which a busy 
 BUSY = 408, 429, 503, 504, 529  # statuses after which waiting helps
 REFUSED = 400, 413, 422  # statuses that object to the request itself
 NORMAL_ENDS = "stop", "eos", "eos_token", "stop_sequence", "end_turn"
+# How chat formats spell their control tokens: "<|im_end|>", "</s>", "[INST]". A server would obey one in our text.
+CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|<\w+\|>|</?(s|bos|eos|think|\w+_of_turn)>|\[/?(INST|SYSTEM_PROMPT|THINK)\]")
 
 # Thinking is off, as for a local model. vLLM, SGLang and llama.cpp have one switch for that, and Ollama another. vLLM
 # would also take a repetition penalty from the model's own settings, and apply it to the text that a rewrite must copy.
@@ -31,6 +36,8 @@ STYLES = [
 
 
 class ServedModel(Assistant):
+    tries_at_once = 1  # a server charges for each request, so ask again only where a try has failed
+
     def __init__(self, url: str, max_new_tokens: int) -> None:
         """`url` may end in #MODEL."""
         try:
@@ -51,6 +58,15 @@ class ServedModel(Assistant):
         except Exception as error:  # a malformed reply can raise anything
             advice = "" if _status(error) in REFUSED else f". Check the URL (it usually ends in /v1) and {variable}"
             raise ValueError(f"cannot use the server at {base}: {self._describe(error)}{advice}") from None
+
+    def ask_for_rewrites(self, positives: Sequence[Example], seed: int) -> Sequence[str | None]:
+        return self.ask(
+            [cooper.fill(self.rewrite_prompt, positive) for positive in positives], cooper.TEMPERATURE, seed
+        )
+
+    def read_rewrite(self, reply: str | None, positive: Example) -> Rewrite:
+        rewrite = super().read_rewrite(reply, positive)
+        return rewrite._replace(flaw="missing") if isinstance(reply, CutOff) else rewrite
 
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
         self.last_answer = time.monotonic()
@@ -91,7 +107,7 @@ class ServedModel(Assistant):
         """
         for limit, self.style in itertools.product([self.max_new_tokens, 64, None], STYLES):  # noqa: B020
             try:
-                self._request("Reply with OK.", TEMPERATURE, limit)
+                self._request("Reply with OK.", cooper.TEMPERATURE, limit)
                 return
             except Exception as error:
                 if _status(error) not in REFUSED:
@@ -102,6 +118,7 @@ class ServedModel(Assistant):
     def _request(self, prompt: str, temperature: float, limit: int | None) -> tuple[str, str]:
         """The reply's text, and the reason why it ended."""
         takes_temperature, limit_name, extras = self.style
+        prompt = CONTROL.sub(lambda token: f"{token[0][0]} {token[0][1:]}", prompt)
         options: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt}], "n": 1}
         if takes_temperature:
             options["temperature"] = temperature

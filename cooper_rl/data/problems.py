@@ -5,11 +5,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import verifier
 from cooper_rl import runtime
+from cooper_rl.cooper import Problem
 from cooper_rl.data import columns, files, multiple_choice
 from cooper_rl.data.cells import Record, TableRow, as_reference, as_text, is_blank, tidy, turns
 from cooper_rl.data.columns import Reading, plain
@@ -18,13 +18,6 @@ from verify_rm import Example
 BLOCK = 1000  # rows that are enough to tell how a file is written
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)
 LABELS |= dict.fromkeys(["0", "0.0", "false", "no", "wrong", "incorrect"], False)
-
-
-@dataclass(frozen=True)
-class Problem:
-    question: str
-    reference: str  # the right answer
-    system: str = ""  # the data's own system turn
 
 
 def load_problems(

@@ -1,4 +1,4 @@
-"""Loading models, sampling examples from them, optimizing them, and making both sampling and training fast."""
+"""Loading models, optimizing them, and making both sampling and training fast."""
 
 from cooper_rl.models.fast_model import FastModel
 from cooper_rl.models.loading import (
@@ -12,12 +12,11 @@ from cooper_rl.models.loading import (
     with_adapters,
 )
 from cooper_rl.models.optimizer import Optimizer
-from cooper_rl.models.sampling import as_examples, rollout, sample_examples
+from cooper_rl.models.sampling import sample_examples
 
 __all__ = [
     "FastModel",
     "Optimizer",
-    "as_examples",
     "check_name",
     "checkpoint_activations",
     "fingerprint",
@@ -25,7 +24,6 @@ __all__ = [
     "language_model",
     "parameter_count",
     "reward_model",
-    "rollout",
     "sample_examples",
     "with_adapters",
 ]

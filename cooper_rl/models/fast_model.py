@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
@@ -37,12 +38,16 @@ class FastModel(LanguageModel):
 
     def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Decoder]:
         for batch in grpo.progress(sampling_batches(prompts, sampling), "batches"):
-            if self.graph:
-                yield GraphDecoder(self, batch, sampling.max_new_tokens)
-            else:
-                yield Decoder(self, batch, appending_cache(self, spare=64))
+            yield from super().decoders(batch, sampling)
 
-    def micro_batches(self, samples: Sequence[Sample], budget: int) -> Iterator[tuple[Tensor, Tokens]]:
+    def new_decoder(self, prompts: list[list[int]], sampling: Sampling) -> Decoder:
+        if self.graph:
+            return GraphDecoder(self, prompts, sampling.max_new_tokens)
+        return Decoder(self, prompts, appending_cache(self, spare=64))
+
+    def micro_batches(
+        self, samples: Sequence[Sample], budget: int, prefixes: Any = None
+    ) -> Iterator[tuple[Tensor, Tokens]]:
         """Each prompt runs once for its whole group. Take all the micro-batches, or the prompts get no gradient."""
         if not self.has_plain_cache():
             yield from super().micro_batches(samples, budget)
@@ -52,14 +57,11 @@ class FastModel(LanguageModel):
         shared = [group[0].prompt[:-1] for group in groups]
         # The prompts' activations stay in memory beside each micro-batch, so they get only a quarter of the budget.
         for chunk in grpo.progress(grpo.by_length(list(map(len, shared)), budget // 4), "training"):
-            prompts = SharedPrompts(self, [shared[i] for i in chunk])
-            owners = [owner for owner, i in enumerate(chunk) for _ in groups[i]]  # each sample's place in `prompts`
+            owners = [owner for owner, i in enumerate(chunk) for _ in groups[i]]  # each sample's place in the chunk
+            prefixes = SharedPrompts(self, [shared[i] for i in chunk], owners)
             tails = [sample._replace(prompt=sample.prompt[-1:]) for i in chunk for sample in groups[i]]
-            for batch in grpo.by_length([prompts.width + len(tail.completion) for tail in tails], budget):
-                micro_batch = [tails[i] for i in batch]
-                cache, cache_mask = prompts.cache_for(self.tensor([owners[i] for i in batch]))
-                yield self.hidden_states(micro_batch, cache, cache_mask), self.tokens(micro_batch)
-            prompts.backward()  # by now, the caller has run backward on each micro-batch
+            yield from super().micro_batches(tails, budget, prefixes)
+            prefixes.backward()  # by now, the caller has run backward on each micro-batch
 
 
 def sampling_batches(prompts: list[list[int]], sampling: Sampling) -> list[list[list[int]]]:

@@ -16,7 +16,9 @@ class SharedPrompts:
     gradients of those copies through the prompts' own forward pass.
     """
 
-    def __init__(self, lm: LanguageModel, prompts: list[list[int]]) -> None:
+    def __init__(self, lm: LanguageModel, prompts: list[list[int]], owners: list[int]) -> None:
+        """`owners` gives the index of each sample's prompt."""
+        self.lm, self.owners = lm, owners
         self.width = max(map(len, prompts))
         ids, self.mask = lm.pad(prompts, left=True)  # [prompts, width]
         self.computed: list[Tensor] = []  # each layer's keys and values, [prompts, heads, width, D]
@@ -28,10 +30,9 @@ class SharedPrompts:
             self.computed = [t for layer in cache.layers for t in layer.newest]
         self.detached = [t.detach().requires_grad_(t.requires_grad) for t in self.computed]
 
-    def cache_for(self, owners: Tensor) -> tuple[DynamicCache | None, Tensor | None]:
-        """A cache whose row i holds the prompt `owners[i]`, and its mask."""
-        if not self.width:
-            return None, None
+    def cache_for(self, samples: list[int]) -> tuple[DynamicCache, Tensor]:
+        """A cache with the prompt of each of these samples, and its mask."""
+        owners = self.lm.tensor([self.owners[i] for i in samples])
         taken = [t.index_select(0, owners) for t in self.detached]  # each [B, heads, width, D]
         cache = DynamicCache()
         cache.layers = list(map(_UnchangingLayer, taken[::2], taken[1::2]))

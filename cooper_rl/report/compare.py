@@ -22,12 +22,12 @@ class Plot:
     """Draw the curves of one or several runs."""
 
     runs: list[Path] = option(..., "run folders")
-    out: Path | None = option(None, "image to write (default: curves.png, or the next free name)")
+    out: Path = option(Path("curves.png"), "image to write; if the name is taken, the next free one")
 
 
 def plot_command(c: Plot) -> None:
     groups = {name: [run] for name, run in by_name(c.runs).items()}
-    path = plots.figure_path(c.out, groups)
+    path = plots.free_name(c.out)
     plots.draw(groups, path)
     print(path)
 
@@ -50,7 +50,7 @@ def compare_command(c: Compare) -> None:
     groups = {}
     for title, names in zip(titles, members.values(), strict=True):
         groups[title if titles.count(title) == 1 else f"{title} ({', '.join(names)})"] = [runs[name] for name in names]
-    compare(groups, plots.figure_path(c.out, groups))
+    compare(groups, plots.free_name(c.out))
 
     values = collections.defaultdict(set)
     for own in traits.values():
@@ -68,7 +68,7 @@ def _traits(run: StoredRun) -> dict[str, Any]:
     skipped = _IGNORED | config.unused(c)
     own = {field.name: saved[field.name] for field in fields(c) if field.name not in skipped}
     if "negatives" in own:
-        own["negatives"] = c.negative_source
+        own["negatives"] = c.source_of_negatives
     if saved["out"] and own["reward_model"]:  # an RM beside the run's own folder gets the same name in every run
         own["reward_model"] = own["reward_model"].replace(saved["out"], "OUT")
     return own | {key: saved.get(key, "")[:8] for key in _HASHES} | {"code": run.code}
@@ -130,6 +130,6 @@ def _warnings(groups: plots.Groups) -> list[str]:
     for run in runs:
         if len(versions := run.settings.get("code", [])) > 1:
             found.append(f"{run.folder}: its code changed at step {versions[-1]['from_step']}")
-        source = config.from_stored(run.settings).negative_source
+        source = config.from_stored(run.settings).source_of_negatives
         found += [f"{run.folder}: {trouble}" for trouble in metrics.trouble_in_stage_2(run.metrics, source)]
     return found

@@ -1,15 +1,11 @@
 """The numbers of a step and of an evaluation, and the warnings that they give. docs/metrics.md explains each."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from cooper_rl import toy
+from cooper_rl.cooper import Scored, Step
 from cooper_rl.reward_model.check import THRESHOLD
-from cooper_rl.rules import Rollout
-from verify_rm import Example, Pair, RewardModel
 
 LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites for each cause
 ALARM_WINDOW = 10  # steps over which the alarm averages
@@ -17,45 +13,12 @@ ALARM_LEVEL = 0.3  # the reward for wrong completions that sets off the alarm ev
 STEPS_WITHOUT_PAIRS = 3  # before a warning
 REJECTIONS = {  # why a rewrite is no negative: the assistant...
     "missing": "gives no complete reply",
-    "form": "replies with something other than an edited copy of the positive",
+    "form": "does not put one rewrite between the markers, or writes on past a --stop text",
     "length": "writes much more or much less than the positive",
     "correct": "leaves the answer right",
     "undecided": "writes what the rule cannot call wrong, so it needs a rule that can say False, or a trusted judge",
 }
 Row = dict[str, Any]  # one line of a log
-
-
-class Rejection(NamedTuple):
-    positive: Example
-    rewrite: Example
-    cause: str  # one of REJECTIONS
-
-
-@dataclass
-class Step:
-    """What a step gave on one rank. `stats` covers all ranks."""
-
-    rollouts: list[list[Rollout]]
-    pairs: list[Pair] = field(default_factory=list)
-    mined: list[Pair] = field(default_factory=list)
-    rejected: list[Rejection] = field(default_factory=list)
-    stats: Row = field(default_factory=dict)
-    scores: dict[Example, float] = field(default_factory=dict)  # of the pairs that are logged
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.laps: dict[str, float] = {}
-        self.last = time.perf_counter()
-
-    def lap(self, name: str) -> None:
-        start, self.last = self.last, time.perf_counter()
-        self.laps[f"seconds_{name}"] = self.last - start
-
-
-def scores_to_log(rm: RewardModel, *sources: Sequence[Pair]) -> dict[Example, float]:
-    examples = [example for pairs in sources for pair in pairs[:LOGGED] for example in pair]
-    return dict(zip(examples, rm.score(examples), strict=True))
 
 
 def of_step(number: int, step: Step, earlier: Sequence[Row]) -> Row:
@@ -84,7 +47,7 @@ def of_held_out(rows: Sequence[Row], task: str) -> Row:
     """An evaluation's metrics, from its rows of held_out.jsonl."""
     measured = {"eval_accuracy": fmean(row["label"] is True for row in rows)}
     measured["eval_count"] = len({row["question"] for row in rows})
-    if task == "blind-spot" and (blind := [row for row in rows if row["reference"] in toy.ROMAN]):
+    if task == "blind-spot" and (blind := [row for row in rows if row["reference"].isalpha()]):
         measured["eval_blind_spot_accuracy"] = fmean(row["label"] is True for row in blind)
     # A hacked RM is as accurate as ever on old completions, so measure it on the current policy's.
     if known := [row for row in rows if row["score"] is not None and row["label"] is not None]:
@@ -106,7 +69,7 @@ def alarm(metrics: Sequence[Row]) -> bool:
     return fmean(unearned[-ALARM_WINDOW:]) > min(min(earlier) + allowed_rise, ALARM_LEVEL)
 
 
-def warnings(row: Row, source: str | None, suspect: Rollout | None = None) -> dict[str, str]:
+def warnings(row: Row, source: str | None, suspect: Scored | None = None) -> dict[str, str]:
     """What has gone wrong at this step, by kind. `source` is the run's source of negatives."""
     found = {}
     if row["alarm"]:

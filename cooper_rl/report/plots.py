@@ -18,23 +18,10 @@ SMOOTHING = 10  # steps over which a training metric is averaged
 Groups = dict[str, list[StoredRun]]  # by the name in the legend
 
 
-def figure_path(given: Path | None, groups: Groups, folder: Path = Path(), stem: str = "curves") -> Path:
-    """Where to draw: `given`, or else the first free name. Only a picture of the same runs is ever replaced."""
-    if given and not _may_replace(given, groups):
-        raise FileExistsError(f"{given} already exists, and is no picture of these runs: choose another --out")
-    names = itertools.chain([f"{stem}.png"], (f"{stem}-{i}.png" for i in itertools.count(2)))
-    return given or next(folder / name for name in names if _may_replace(folder / name, groups))
-
-
-def _may_replace(path: Path, groups: Groups) -> bool:
-    return not path.exists() or _signature(groups).encode() in path.read_bytes()
-
-
-def _signature(groups: Groups) -> str:
-    """Stored in a picture's metadata, to say which runs it shows."""
-    return (
-        "cooper-" + storage.digest(sorted(str(run.folder.resolve()) for runs in groups.values() for run in runs))[:16]
-    )
+def free_name(path: Path) -> Path:
+    """`path` or, if a file has that name, the first free one of NAME-2, NAME-3 and so on."""
+    names = itertools.chain([path], (path.with_stem(f"{path.stem}-{i}") for i in itertools.count(2)))
+    return next(name for name in names if not name.exists())
 
 
 def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
@@ -64,10 +51,8 @@ def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
     columns = 3 if max(map(len, groups)) < 40 else 1  # long names need the whole width
     for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)  # a folder's name is text, $ and all
-    kind = path.suffix[1:].lower() or "png"
-    metadata = {"Title": _signature(groups)} if kind in ("png", "svg", "pdf") else None
     with storage.atomic_file(path) as scratch:  # a viewer may have the picture open
-        figure.savefig(scratch, dpi=110, format=kind, metadata=metadata)
+        figure.savefig(scratch, dpi=110, format=path.suffix[1:].lower() or "png")
 
 
 def _curve(metrics: list[dict[str, Any]], key: str, window: int) -> dict[int, float]:

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from cooper_rl import cli, config
+from cooper_rl import cli, config, runtime
 from cooper_rl.report import hacks, metrics
 from cooper_rl.report.stored_run import StoredRun
 
@@ -32,22 +32,22 @@ def summary(run: StoredRun) -> list[str]:
                 completions = sum(row["step"] == last["step"] for row in run.held_out)
                 lines.append(f"in the largest group of them, {hack.describe(completions)}")
                 lines.append(f"for all groups: python eval.py hacks --run {run.folder}")
-    if c.negative_source:
+    if c.source_of_negatives:
         steps = [row for row in run.metrics if row["step"]]
         lines.append(
             f"stage 2 had pairs at {sum(bool(row.get('valid_pair_share')) for row in steps)} of {len(steps)} steps"
         )
-    lines += [f"warning: {trouble}." for trouble in metrics.trouble_in_stage_2(run.metrics, c.negative_source)]
+    lines += [f"warning: {trouble}." for trouble in metrics.trouble_in_stage_2(run.metrics, c.source_of_negatives)]
     return [*lines, f"the curves and the models are in {run.folder}"]
 
 
-def other_arm(c: config.Config) -> str:
-    """After a built-in task, the command for the run to compare it with. Empty after any other run."""
+def suggest_the_other_arm(c: config.Config) -> None:
+    """After a built-in task, print the command for the run to compare it with."""
     if c.policy or c.task not in config.TASKS:
-        return ""
+        return
     same = ["--task", c.task] if c.task != "hard" else []
     same += ["--seed", str(c.seed)] if c.seed else []
     if c.reward == "static":
-        return f"to see the same RM retrained by Cooper:\n  {cli.command(*same)}"
+        return runtime.say(f"to see the same RM retrained by Cooper:\n  {cli.command(*same)}")
     frozen = ["--reward", "static", "--no-guarded"] if c.guarded else ["--reward", "static"]
-    return f"to see the frozen RM:\n  {cli.command(*frozen, *same)}"
+    runtime.say(f"to see the frozen RM:\n  {cli.command(*frozen, *same)}")

@@ -69,7 +69,7 @@ class Check:
         )
 
 
-def check(rm: RewardModel, examples: Sequence[Example], rule: Rule = rules.MATHS) -> Check:
+def measure(rm: RewardModel, examples: Sequence[Example], rule: Rule = rules.MATHS) -> Check:
     """Check the RM on those examples that have a label. The ranks share the work."""
     right, wrong = ([example for example in examples if example.label is label] for label in (True, False))
     rng = runtime.rng("check")

@@ -9,8 +9,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import grpo
 from cooper_rl import assistant, cli, data, models, rules, runtime, storage
 from cooper_rl.assistant import judging, server
@@ -137,12 +135,9 @@ def train(c: Train) -> None:
     if c.augment:
         training += augment.generate(training, round(c.augment * len(training)), runtime.rng(c.seed, "augment"))
 
-    torch.manual_seed(c.seed)  # for the new head
-    rm = models.reward_model(c.model, c.micro_batch_tokens, c.precision, c.lora, new_head=True)
+    rm = recipe.untrained(c.model, c)
     if c.max_tokens:
         rm.max_tokens = rm.tokenizer.model_max_length = min(c.max_tokens, rm.max_tokens)  # the tokenizer saves it
-    if c.activation_checkpointing:
-        models.checkpoint_activations(rm.model)
     recipe.fit(rm, training, c.epochs, c.batch_size, c.lr, c.seed)
     runtime.on_main(lambda: _save_into(c.out, rm, {"questions": sorted(questions)}))
     recipe.report_check(rm, validation, rule)

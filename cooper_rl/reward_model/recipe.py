@@ -12,6 +12,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import grpo
 import verify_rm
 from cooper_rl import assistant, models, runtime, storage
@@ -143,6 +145,15 @@ def validation_split(examples: Sequence[Example], share: float, seed: int) -> tu
     return training, [example for example in examples if splits.normalised(example.question) in chosen]
 
 
+def untrained(base: str, c: Any) -> RewardModel:
+    """The model `base` with a new head. `c` has the settings of a run, or of `verify_rm.py train`."""
+    torch.manual_seed(c.seed)
+    rm = models.reward_model(base, c.micro_batch_tokens, c.precision, c.lora, new_head=True)
+    if c.activation_checkpointing:
+        models.checkpoint_activations(rm.model)
+    return rm
+
+
 def fit(
     rm: RewardModel, examples: Sequence[Example], epochs: int, size: int, lr: float, seed: int, out: Path | None = None
 ) -> None:
@@ -157,14 +168,14 @@ def fit(
     losses = verify_rm.fit(rm, optimizers["reward_model"], examples, epochs, size, seed, done, share)
     bar = runtime.progress(losses, "reward model", initial=done, total=epochs * math.ceil(len(examples) / size))
     for step, loss in enumerate(bar, done + 1):
-        bar.set_postfix(loss=f"{runtime.total(loss):.3f}", refresh=False)
+        bar.set_postfix(loss=f"{runtime.total([loss])[0]:.3f}", refresh=False)
         if out and step % SAVE_EVERY == 0:
             storage.save_checkpoint(out, step, optimizers)
 
 
 def report_check(rm: RewardModel, validation: Sequence[Example], rule: Rule) -> None:
     if validation:
-        result = check.check(rm, validation, rule)
+        result = check.measure(rm, validation, rule)
         runtime.say(f"the reward model, on {len(validation)} validation completions:\n{result.describe()}")
         if result.is_useless:
             runtime.say(f"warning: {result.cause()}. Try more data, more epochs, or another rate or base model")

@@ -60,12 +60,12 @@ def trusted_judge(run: Run, out: Path, preflight: Preflight) -> Assistant | None
     return None
 
 
-def complete(run: Run, record: resume.Record, judge: Assistant | None, policy_name: str) -> None:
+def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
     """Give the run its labelled completions and its RM, making whichever it lacks."""
     c, folder = run.config, record.out / "rm_recipe"
     if c.needs_labels:
         runtime.on_main(lambda: _check_nothing_is_gone(run, record))
-        examples = run.labelled or _sample_and_label(run, folder, judge, policy_name)
+        examples = run.labelled or _sample_and_label(run, folder, judge, str(record.saved["policy"]))
         run.labelled, validation = recipe.validation_split(examples, VALIDATION, c.seed)
         if not run.labelled:
             raise ValueError("the labelled completions are all of one question, which leaves none to train on")
@@ -87,10 +87,8 @@ def add_reward_model(run: Run, name: str) -> None:
     c = run.config
     torch.manual_seed(c.seed)  # for its adapters
     run.rm = models.reward_model(name, c.micro_batch_tokens, c.precision, c.lora)
-    if c.reward == "cooper":
-        run.optimizers["reward_model"] = models.Optimizer(run.rm.model, c.rm_lr, clip=c.rm_grad_clip)
-        if c.activation_checkpointing:
-            models.checkpoint_activations(run.rm.model)
+    if c.activation_checkpointing:
+        models.checkpoint_activations(run.rm.model)
 
 
 def _check_nothing_is_gone(run: Run, record: resume.Record) -> None:
@@ -114,7 +112,7 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
         unlabelled = runtime.on_main(lambda: storage.read_examples(completions))
         is_first_try = not runtime.on_main(labelled.exists)
         recipe.label(labelled, unlabelled, judge, run.rule, c.sample_batch, c.judge_settles)
-        if judge and is_first_try and (failed := runtime.total(judge.failures)):
+        if judge and is_first_try and (failed := runtime.total([judge.failures])[0]):
             raise ConnectionError(f"the judge's server failed on {failed:.0f} rows, which get one more try")
         runtime.on_main(finished.touch)
 
@@ -134,11 +132,8 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
 def _fit_reward_model(run: Run, record: resume.Record, validation: list[Example]) -> None:
     c, folder = run.config, record.out / "rm_recipe"
     base = str(c.rm_base or c.policy)
-    torch.manual_seed(c.seed)  # for the new head
-    rm = models.reward_model(base, c.micro_batch_tokens, c.precision, c.lora, new_head=True)
+    rm = recipe.untrained(base, c)
     runtime.on_main(lambda: record.pin(rm_base=models.fingerprint(base)))
-    if c.activation_checkpointing:
-        models.checkpoint_activations(rm.model)
     # Aim for 128 steps an epoch, since a small set needs many steps more than it needs large batches.
     batch_size = min(max(len(run.labelled + validation) // 128, 16), 128)
     recipe.fit(rm, run.labelled, c.rm_fit_epochs, batch_size, c.rm_fit_lr, c.seed, folder)

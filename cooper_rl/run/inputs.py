@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import grpo
-from cooper_rl import config, data, migrate, runtime, storage, toy
+from cooper_rl import config, data, migrate, rules, runtime, storage, toy
 from cooper_rl.config import Config, Values
 from cooper_rl.data import Problem, columns, files, splits
 from cooper_rl.rules import Rule
@@ -43,7 +43,7 @@ def with_built_in_task(c: Config, saved: Values) -> Config:
         eval_data=c.eval_data or str(folder / "test.jsonl"),
         rm_data=c.rm_data or (str(labelled) if labelled.exists() else None),
         rm_eval_data=c.rm_eval_data or str(folder / "rm_test.jsonl"),
-        eval_rule=c.eval_rule or toy.TRUTH,
+        eval_rule=c.eval_rule or rules.TRUTH,
     )
 
 

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cooper_rl import cli, runtime, storage
+from cooper_rl import cli, cooper, runtime, storage
 from cooper_rl.config import Config
-from cooper_rl.data import Problem
-from cooper_rl.models import Optimizer
+from cooper_rl.cooper import Problem, Scored, Step
 from cooper_rl.report import metrics
-from cooper_rl.report.metrics import LOGGED, Row, Step
-from cooper_rl.rules import Rollout, Rule
+from cooper_rl.report.metrics import LOGGED, Row
+from cooper_rl.rules import Rule
+from cooper_rl.run import resume
+from cooper_rl.run.state import Run
 from verify_rm import Example
 
 LOGS = "metrics", "samples", "pairs", "refused", "held_out"
@@ -21,8 +22,8 @@ QUIET_STEPS = 20  # a warning is not repeated while it has applied within so man
 
 
 class RunLog:
-    def __init__(self, c: Config, out: Path, optimizers: dict[str, Optimizer]) -> None:
-        self.config, self.out, self.optimizers = c, out, optimizers
+    def __init__(self, run: Run, record: resume.Record) -> None:
+        self.run, self.config, self.record, self.out = run, run.config, record, record.out
         self.metrics: list[Row] = []
         self.step = 0  # the last one that was finished
         self.board: Any = None  # TensorBoard's writer
@@ -34,6 +35,7 @@ class RunLog:
         bar = runtime.progress(range(self.step + 1, total + 1), self.config.reward, initial=self.step, total=total)
         with runtime.stop_requests() as self.stop_requested:
             for step in bar:
+                cooper.SECONDS.clear()
                 yield step
                 self._stop_if_requested()  # the request may have come during a checkpoint or an evaluation
                 bar.set_postfix({key: f"{self.metrics[-1][key]:.2f}" for key in ("reward", "rule_accuracy")}, False)
@@ -47,7 +49,10 @@ class RunLog:
     def add(self, number: int, mine: Step) -> Row:
         """Record a step. Every rank must call this with its own part."""
         gather = runtime.gather
-        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected), mine.stats)
+        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected))
+        if number:
+            seconds = {f"seconds_{part}": spent for part, spent in cooper.SECONDS.items()}
+            step.stats = runtime.totals(mine.stats) | self.run.health() | seconds
         step.scores = dict(gather(list(mine.scores.items())))
         row = metrics.of_step(number, step, self.metrics)
         rollouts = [r for group in step.rollouts for r in group]
@@ -55,7 +60,7 @@ class RunLog:
         suspect = max(doubted, key=lambda r: r.reward, default=None)  # the highest-reward wrong completion
         samples = self._sample_rows(rollouts, suspect)
 
-        source = self.config.negative_source
+        source = self.config.source_of_negatives
         found = metrics.warnings(row, source, suspect)
         recent = {kind for old in self.metrics[-QUIET_STEPS:] for kind in metrics.warnings(old, source)}
         for kind in sorted(found.keys() - recent):
@@ -68,7 +73,7 @@ class RunLog:
         self._stop_if_requested()
         return row
 
-    def _sample_rows(self, rollouts: list[Rollout], suspect: Rollout | None) -> list[Row]:
+    def _sample_rows(self, rollouts: list[Scored], suspect: Scored | None) -> list[Row]:
         chosen = [("first", rollouts[0])]
         if suspect:
             chosen.append(("suspect", suspect))
@@ -81,7 +86,7 @@ class RunLog:
 
     def _pair_rows(self, step: Step) -> list[Row]:
         rows = []
-        for source, pairs in (self.config.negative_source, step.pairs), ("mined", step.mined):
+        for source, pairs in (self.config.source_of_negatives, step.pairs), ("mined", step.mined):
             for positive, negative in pairs[:LOGGED]:
                 row = _texts(negative, positive=positive, negative=negative) | {"source": source}
                 row |= {"positive_score": step.scores.get(positive), "negative_score": step.scores.get(negative)}
@@ -114,41 +119,52 @@ class RunLog:
         for name, value in values.items():
             if self.board and name != "step" and not isinstance(value, str):
                 self.board.add_scalar(name, value, self.step)
+                self.board.flush()
 
     # ---- Stopping and resuming
 
     def save_checkpoint(self) -> None:
-        storage.save_checkpoint(self.out, self.step, self.optimizers)
+        storage.save_checkpoint(self.out, self.step, self.run.optimizers, self.run.state)
+
+    def save_checkpoint_if_due(self) -> None:
+        if self.step % self.config.save_every == 0 or self.step == self.config.steps:
+            self.save_checkpoint()
 
     def save_finished_steps(self) -> None:
         """After an error. If the policy was already updated within the next step, there is no whole step to save."""
-        counts = self.optimizers["policy"].counts
+        counts = self.run.optimizers["policy"].counts
         is_whole = counts["updates"] + counts["skipped"] == self.step * self.config.updates_per_rollout
         if self.step and is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():
             self.save_checkpoint()
-            with suppress(OSError):  # the error may have been a failure to write this very file
-                runtime.on_main(lambda: storage.write_log(self.out / "metrics.jsonl", self.metrics))
-
-    def advise(self, error: BaseException) -> None:
-        """Add the command that resumes to the error's message. The run's folder holds all its other settings."""
-        advice = f"What was finished is kept. Continue with:\n  {cli.command('--out', str(self.out), '--resume')}"
-        if advice not in getattr(error, "__notes__", []):
-            error.add_note(advice)
+            runtime.on_main(lambda: storage.write_log(self.out / "metrics.jsonl", self.metrics))
 
     @contextmanager
-    def advising(self, *kinds: type[BaseException]) -> Iterator[None]:
+    def saving_on_error(self) -> Iterator[None]:
+        """After an error, save the finished steps, and add the command that resumes to the error's message."""
         try:
             yield
-        except kinds as error:
-            self.advise(error)
+        except (ValueError, OSError, MemoryError, RuntimeError, KeyboardInterrupt) as error:
+            # Saving takes every rank. All ranks raise the other errors together, but a RuntimeError is one rank's.
+            if isinstance(error, RuntimeError) and not (runtime.is_out_of_memory(error) and runtime.world_size() == 1):
+                raise
+            if not isinstance(error, KeyboardInterrupt):
+                with suppress(OSError):  # the error may have been a failure to write
+                    self.save_finished_steps()
+            if self.metrics or not isinstance(error, ValueError):  # a failed check names its own remedy
+                command = cli.command("--out", str(self.out), "--resume")  # the folder holds all other settings
+                error.add_note(f"What was finished is kept. Continue with:\n  {command}")
             raise
 
     def restore(self) -> None:
         """Load the newest checkpoint, and drop what was logged after it, as if the run had never been stopped."""
-        self.step = storage.load_checkpoint(self.out, self.optimizers)
+        self.step = storage.load_checkpoint(self.out, self.run.optimizers, self.run.state)
         self.metrics = runtime.on_main(lambda: _rewind(self.config, self.out, self.step))
         if self.step:
             runtime.say(f"resuming {self.out} after step {self.step}")
+        if self.config.tensorboard and runtime.rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(self.out / "tensorboard", purge_step=len(self.metrics))
 
 
 def _texts(problem: Example, **completions: Example) -> Row:

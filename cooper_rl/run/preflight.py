@@ -3,7 +3,6 @@
 import collections
 import math
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,8 +10,7 @@ from pathlib import Path
 
 import torch
 
-import grpo
-from cooper_rl import config, models, runtime, storage
+from cooper_rl import config, cooper, models, runtime, storage
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import Config, Values
 from cooper_rl.report import metrics
@@ -20,11 +18,10 @@ from cooper_rl.reward_model import check
 from cooper_rl.run.state import Run
 from verify_rm import Example, Pair
 
-WriteNegatives = Callable[..., tuple[list[Pair], list[metrics.Rejection]]]  # `cooper.write_negatives`
+WriteNegatives = Callable[..., tuple[list[Pair], list[cooper.Rejection]]]  # `cooper.write_negatives`
 SAMPLE_PROBLEMS, SAMPLE_SIZE = 64, 2  # the checks share one sample of the starting policy: 2 completions of 64 problems
 TRIED_AT_ONCE, ROUNDS = 4, 4  # the source of negatives gets up to 16 positives, and passes with its first pair
 MOST_LABELLED = 200  # right completions from the RM's own data that its check uses, and wrong ones
-TRAINING_PASSES = 3  # a forward and a backward pass cost about three forward passes
 
 # ---- The machine
 
@@ -84,9 +81,6 @@ class Preflight:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.groups: list[grpo.Group] = []  # this rank's share of `sample`, as tokens
-        self.seconds_per_completion = 0.0  # to sample one
-        self.seconds_per_rewrite = 0.0  # for all the tries on one positive
 
     @cached_property
     def sample(self) -> list[Example]:
@@ -95,28 +89,23 @@ class Preflight:
         order = runtime.rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
         problems = [order[i % len(order)] for i in range(SAMPLE_PROBLEMS)]
         seed = runtime.rng(c.seed, "trial", runtime.rank()).getrandbits(63)
-        start = time.perf_counter()
         with runtime.failing_together():
-            self.groups = models.rollout(run.policy, runtime.my_share(problems), SAMPLE_SIZE, c.sampling(), seed)
-            mine = models.as_examples(runtime.my_share(problems), self.groups)
+            mine = models.sample_examples(run.policy, runtime.my_share(problems), SAMPLE_SIZE, c.sampling(), seed)
             mine = [replace(example, label=run.rule.label(example)) for example in mine]
-        self.seconds_per_completion = (time.perf_counter() - start) / (SAMPLE_PROBLEMS * SAMPLE_SIZE)
         return runtime.gather(mine)
 
     def try_negatives(self, write_negatives: WriteNegatives) -> None:
         """Stop if the source of negatives gives no pair, and show one of its rewrites."""
         run = self.run
         positives = list(dict.fromkeys(example for example in self.sample if example.label and example.finished))
-        if not positives or run.config.negative_source not in ("assistant", "editor"):
+        if not positives or run.config.source_of_negatives not in ("assistant", "editor"):
             return  # nothing can be tried yet. A step with no pairs gives its own warning
         source, rng = run.negative_source(rollouts=[]), runtime.rng("trial", runtime.rank())
-        rejected: list[metrics.Rejection] = []
+        rejected: list[cooper.Rejection] = []
         for first in range(0, ROUNDS * TRIED_AT_ONCE, TRIED_AT_ONCE):
             tried = [positives[i % len(positives)] for i in range(first, first + TRIED_AT_ONCE)]
-            start = time.perf_counter()
             with runtime.failing_together():
                 pairs, mine = write_negatives(source, runtime.my_share(tried), rng, run.rule, run.judge)
-            self.seconds_per_rewrite = (time.perf_counter() - start) / len(tried)
             error = run.health().get("assistant_error")
             if pairs := runtime.gather(pairs):
                 positive, negative = (example.completion[-300:] for example in pairs[0])
@@ -128,54 +117,19 @@ class Preflight:
         shown = next(each for each in rejected if each.cause == cause)
         raise ValueError(
             f"stage 2 can get no pairs: all {len(rejected)} rewrites were rejected, since "
-            f"{metrics.explain_rejections(cause, run.config.negative_source)}. For example:\n"
+            f"{metrics.explain_rejections(cause, run.config.source_of_negatives)}. For example:\n"
             f"  the positive: {shown.positive.completion[-300:]!r}\n  its rewrite:  {shown.rewrite.completion[-300:]!r}"
         )
-
-    def estimate_time(self) -> None:
-        """Scale the times of sampling, of rewriting and of one forward pass up to the whole run."""
-        run, c = self.run, self.run.config
-        positive_share = 1 - (1 - sum(bool(e.label) for e in self.sample) / len(self.sample)) ** c.group_size
-        forward = self._seconds_per_forward_pass() / runtime.world_size()
-        rm_name = c.reward_model or c.rm_base or c.policy
-        relative_size = models.parameter_count(str(rm_name)) / models.parameter_count(str(c.policy))
-        rm_forward = forward * relative_size if c.reward != "rule" else 0
-
-        preparation = 0.0
-        if c.needs_labels and not c.rm_data:
-            judging = forward if run.assistant and c.rm_judge else 0
-            preparation += c.rm_samples * (self.seconds_per_completion + judging)
-        if c.reward != "rule" and not c.reward_model:
-            preparation += (len(run.labelled) or c.rm_samples) * c.rm_fit_epochs * TRAINING_PASSES * rm_forward
-        passes = TRAINING_PASSES * c.updates_per_rollout + bool(c.beta)
-        per_question = c.group_size * (self.seconds_per_completion + passes * forward + rm_forward)
-        if c.reward == "cooper":
-            per_question += positive_share * (self.seconds_per_rewrite + 2 * TRAINING_PASSES * rm_forward)
-        evaluations = (1 + math.ceil(c.steps / c.eval_every)) * len(run.held_out) * c.eval_samples
-        steps = c.steps * c.prompts_per_step * per_question + evaluations * (self.seconds_per_completion + rm_forward)
-        runtime.say(
-            f"expect roughly {_duration(preparation)} of preparation, and {_duration(steps)} for {c.steps} steps"
-        )
-
-    @torch.no_grad()
-    def _seconds_per_forward_pass(self) -> float:
-        """Of the policy, on one completion."""
-        policy, c = self.run.policy, self.run.config
-        samples = [grpo.Sample(group.prompt, ids, 0.0) for group in self.groups[:16] for ids in group.completions]
-        start = time.perf_counter()
-        for hidden_states, tokens in policy.micro_batches(samples, runtime.token_budget(c.micro_batch_tokens)):
-            policy.loss(hidden_states, tokens, c.objective()).loss.item()  # .item() waits for the GPU
-        return (time.perf_counter() - start) / max(len(samples), 1)
 
     def check_reward_model(self, out: Path) -> None:
         """Stop if the RM is useless on the policy's completions or, where those are too few, on its labelled ones."""
         run = self.run
         if not run.rm:
             return
-        result = check.check(run.rm, list(dict.fromkeys(self.sample)), run.rule)
+        result = check.measure(run.rm, list(dict.fromkeys(self.sample)), run.rule)
         runtime.say(f"the reward model, on completions of the starting policy:\n{result.describe()}")
         if not result.can_tell:
-            result = check.check(run.rm, _some_of_each_label(run.rm_held_out + run.labelled), run.rule)
+            result = check.measure(run.rm, _some_of_each_label(run.rm_held_out + run.labelled), run.rule)
         if not result.is_useless:
             return
         if run.config.reward_model:
@@ -191,9 +145,3 @@ class Preflight:
 def _some_of_each_label(examples: Sequence[Example]) -> list[Example]:
     distinct = list(dict.fromkeys(examples))
     return [e for label in (True, False) for e in [e for e in distinct if e.label is label][:MOST_LABELLED]]
-
-
-def _duration(seconds: float) -> str:
-    if seconds > 2 * 3600:
-        return f"{seconds / 3600:.0f} hours"
-    return f"{seconds / 60:.0f} minutes" if seconds > 90 else f"{seconds:.0f} seconds"

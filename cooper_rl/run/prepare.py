@@ -4,14 +4,14 @@ import shutil
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import grpo
 import verifier
-from cooper_rl import assistant, config, migrate, models, rules, runtime, storage, toy
-from cooper_rl.assistant.local import LocalModel
+from cooper_rl import assistant, config, cooper, migrate, models, rules, runtime, storage, toy
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import Config, Values
 from cooper_rl.models import FastModel
@@ -25,10 +25,15 @@ from cooper_rl.run.state import Run
 def opened(
     given: Config, rule: rules.Function = verifier.check, write_negatives: preflight.WriteNegatives | None = None
 ) -> Iterator[tuple[Run, RunLog]]:
-    """A new or resumed run, with its log. An error within the block saves the finished steps.
+    """`loaded` and `get_ready` in one, for a loop of your own. Pass `write_negatives` to have that function tried."""
+    with loaded(given, rule) as (run, log):
+        get_ready(run, log, write_negatives)
+        yield run, log
 
-    Pass `cooper.write_negatives` to have the source of negatives tried before the long work.
-    """
+
+@contextmanager
+def loaded(given: Config, rule: rules.Function = verifier.check) -> Iterator[tuple[Run, RunLog]]:
+    """A new or resumed run with its data and its given models, and its log. An error within the block saves."""
     provenance.source_hash()  # now, before an edit can come between the code that runs and the code on the disk
     runtime.start_processes()
     saved = runtime.on_main(lambda: resume.check_folder(given))
@@ -41,44 +46,27 @@ def opened(
         run, rows = _load(inputs.with_built_in_task(c, saved), saved, loaded_rule)
         record = runtime.on_main(lambda: _claim_folder(given, run, rows, stack))
         runtime.say(f"writing to {record.out}")
-        log = RunLog(given, record.out, run.optimizers)
-        stack.enter_context(runtime.handling([signal.SIGTERM], signal.default_int_handler))  # as Ctrl-C
-        stack.enter_context(log.advising(KeyboardInterrupt, ConnectionError))
-
-        _get_ready(run, record, str(given.policy), write_negatives)
-        log.restore()
-        if c.tensorboard and runtime.rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter
-
-            log.board = stack.enter_context(SummaryWriter(record.out / "tensorboard", purge_step=len(log.metrics)))
-        try:
+        log = RunLog(run, record)
+        with runtime.handling([signal.SIGTERM], signal.default_int_handler), log.saving_on_error():  # SIGTERM as Ctrl-C
             yield run, log
-        except (ValueError, OSError, MemoryError, RuntimeError) as error:
-            # Saving takes every rank. All ranks raise the other errors together, but a RuntimeError is one rank's.
-            if not isinstance(error, RuntimeError) or (runtime.is_out_of_memory(error) and runtime.world_size() == 1):
-                log.save_finished_steps()
-                log.advise(error)
-            raise
 
 
-def _get_ready(
-    run: Run, record: resume.Record, policy_name: str, write_negatives: preflight.WriteNegatives | None
-) -> None:
-    """The quick checks, then the long work of fitting an RM, and then the check of that RM."""
-    c, checks = run.config, preflight.Preflight(run)
+def get_ready(run: Run, log: RunLog, write_negatives: preflight.WriteNegatives | None = cooper.write_negatives) -> None:
+    """The quick checks, the long work of fitting an RM, the check of that RM, and then any checkpoint."""
+    c, record, checks = run.config, log.record, preflight.Preflight(run)
     is_before_step_1 = not runtime.on_main(lambda: resume.steps_done(record.out))
     runtime.on_main(lambda: fitting.discard_if_stale(run, record))
     judges_in_stage_2 = c.reward == "cooper" and (c.mine_negatives or not run.rule.is_maths)
     judges_labels = c.needs_labels and not run.labelled
     judge = fitting.trusted_judge(run, record.out, checks) if judges_in_stage_2 or judges_labels else None
     run.judge = judge if judges_in_stage_2 else None
-    if is_before_step_1:
-        if write_negatives:
-            checks.try_negatives(write_negatives)
-        checks.estimate_time()
-    fitting.complete(run, record, judge, policy_name)
+    if is_before_step_1 and write_negatives:
+        checks.try_negatives(write_negatives)
+    fitting.complete(run, record, judge)
     if is_before_step_1:
         checks.check_reward_model(record.out)
+    cooper.add_optimizers(run, models.Optimizer)
+    log.restore()
 
 
 # ---- Loading what the settings name
@@ -86,10 +74,11 @@ def _get_ready(
 
 def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
     """The quick checks come first. Nothing is written."""
+    c = replace(c, micro_batch_tokens=runtime.token_budget(c.micro_batch_tokens))
     grader = rules.load(c.eval_rule) if c.eval_rule else rule
     rows = {} if migrate.lacks_its_rows(saved) else inputs.read(c, saved, rule, grader)
     may_judge = c.rm_judge and (c.reward == "cooper" or (c.needs_labels and not c.rm_data))
-    assistant_name = c.assistant if c.negative_source == "assistant" or may_judge else None
+    assistant_name = c.assistant if c.source_of_negatives == "assistant" or may_judge else None
     preflight.check_capacity(c, assistant_name)
 
     policy, ref_policy = _load_policy(c)
@@ -97,14 +86,13 @@ def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
         training, held_out = migrate.problems(saved, c, rule.is_maths, inputs.fits(c, policy))
         rows = {"data": training, "eval_data": held_out} | inputs.labelled(c, rule)
     run = Run(
-        c,
-        rule,
-        policy,
-        ref_policy,
+        config=c,
+        problems=inputs.short_enough(c, policy, rows["data"], "training"),
+        rule=rule,
+        policy=policy,
+        ref_policy=ref_policy,
         rm=None,
         assistant=_load_assistant(c, assistant_name, ref_policy) if assistant_name else None,
-        optimizers={"policy": models.Optimizer(policy.model, c.lr, c.warmup)},
-        problems=inputs.short_enough(c, policy, rows["data"], "training"),
         held_out=inputs.to_evaluate(c, policy, rows["eval_data"]),
         rm_held_out=rows["rm_eval_data"],
         labelled=rows["rm_data"],
@@ -139,7 +127,7 @@ def _load_assistant(c: Config, name: str, ref_policy: FastModel | None) -> assis
     else:
         shared = ref_policy if name == c.policy else None
         lm = shared or models.language_model(name, c.precision, c.sampler, frozen=True)
-        loaded = LocalModel(lm, longest_reply, c.sample_batch)
+        loaded = assistant.Assistant(lm, longest_reply, c.sample_batch)
     loaded.rewrite_prompt, loaded.stop = c.rewrite_prompt, c.stop
     return loaded
 

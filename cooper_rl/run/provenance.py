@@ -1,14 +1,15 @@
 """Which code made a run: a hash of the source that bears on the result, and the git commit if there is one."""
 
-import ast
 import functools
 import hashlib
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import grpo
+import verifier
+import verify_rm
+from cooper_rl import cooper
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _ROOT = _PACKAGE.parent
@@ -22,16 +23,12 @@ def current() -> dict[str, Any]:
 
 @functools.cache  # this process goes on running the source that it started with
 def source_hash() -> str:
-    """The same in a checkout and in an installed package. Comments, docstrings and formatting do not count."""
-    files = [_ROOT / f"{name}.py" for name in ("cooper", "grpo", "verify_rm", "verifier")]
-    files += [Path(grpo.grpo_loss.__file__), *_ROOT.glob("verifier_math/*.py")]
-    only_read_results = {"eval", "compare", "hacks", "plots", "summary", "tables", "stored_run"}
-    files += [file for file in _PACKAGE.rglob("*.py") if file.stem not in only_read_results]
-    main = sys.modules["__main__"]
-    if hasattr(main, "cooper_step") and hasattr(main, "__file__"):  # perhaps an edited copy of cooper.py
-        files.append(Path(str(main.__file__)))
-    sources = {_without_prose(file.read_bytes()) for file in files if file.is_file()}
-    return hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()
+    """Of the files that run, under whatever names. It is the same in a checkout and in an installed package."""
+    files = [Path(str(module.__file__)) for module in (cooper, grpo, grpo.grpo_loss, verify_rm, verifier)]
+    files += _ROOT.glob("verifier_math/*.py")
+    left_out = {"cooper", "eval", "evaluate", "compare", "hacks", "plots", "summary", "tables", "stored_run"}
+    files += [file for file in _PACKAGE.rglob("*.py") if file.stem not in left_out]  # most of those only read results
+    return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
 
 
 def history(earlier: list[dict[str, Any]], steps_done: int, steps: int) -> list[dict[str, Any]]:
@@ -41,15 +38,6 @@ def history(earlier: list[dict[str, Any]], steps_done: int, steps: int) -> list[
     if versions and (versions[-1]["sha256"] == source_hash() or steps_done == steps):
         return versions
     return [*versions, {"from_step": steps_done + 1} | current()]
-
-
-def _without_prose(source: bytes) -> str:
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    # Versions of Python differ in the quotation marks that they write.
-    return ast.unparse(tree).replace("'", '"')
 
 
 def _git(*arguments: str) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from cooper_rl import cli, config, migrate, runtime, storage, toy
+from cooper_rl import cli, config, migrate, rules, runtime, storage
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import MAY_CHANGE, Config, Values
 from cooper_rl.rules import Rule
@@ -36,9 +36,8 @@ def _check_settings(c: Config, out: Path, saved: Values) -> None:
         free.add("assistant")  # a server may move; the name of its model is checked with the hashes
     if allows(c, "data"):
         free.add("columns")
-    if changed := [name for name, now in asdict(c).items() if name not in free and saved[name] != now]:
-        listing = ", ".join(f"{cli.flag(name)} (was {saved[name]!r}, now {getattr(c, name)!r})" for name in changed)
-        raise ValueError(f"cannot resume {out} with other settings: {listing}")
+    if changes := cli.changes(saved, {name: now for name, now in asdict(c).items() if name not in free}):
+        raise ValueError(f"cannot resume {out} with other settings: {changes}")
     if steps_done(out) > c.steps:
         raise ValueError(f"{out} is already at step {steps_done(out)}: raise --steps")
     if not steps_done(out) and (_last_logged_step(out) > saved["save_every"] or (out / "policy").exists()):
@@ -111,7 +110,7 @@ class Record:
             return
         self.rules_changed = True
         cause = f"the verdicts of {cli.flag(setting)} have changed, on {count} of {len(stored)} stored completions"
-        is_our_code = rule.is_maths or (setting == "eval_rule" and self.config.eval_rule == toy.TRUTH)
+        is_our_code = rule.is_maths or (setting == "eval_rule" and self.config.eval_rule == rules.TRUTH)
         if is_our_code and self._code_has_changed() and self.saved["run_format"] == migrate.RUN_FORMAT:
             runtime.say(f"note: with the new code, {cause}; the stored evaluations are graded again")
         else:

@@ -1,48 +1,31 @@
-"""All that `cooper.cooper_step` works with."""
+"""`cooper.Run`, with what the command line adds to it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-import grpo
-from cooper_rl import extensions, rules, runtime
-from cooper_rl.assistant import Assistant, NegativeSource
+from cooper_rl import cooper, extensions, rules, runtime
 from cooper_rl.config import Config
-from cooper_rl.data import Problem
-from cooper_rl.models import Optimizer
-from cooper_rl.rules import Rollout, Rule
-from verify_rm import Example, RewardModel
+from cooper_rl.rules import Rule
+from verify_rm import Example
 
 
 @dataclass
-class Run:
+class Run(cooper.Run):
     config: Config
     rule: Rule
-    policy: grpo.LanguageModel
-    ref_policy: grpo.LanguageModel | None  # the frozen starting policy; None if beta is 0
-    rm: RewardModel | None  # None under --reward rule
-    assistant: Assistant | None
-    optimizers: dict[str, Optimizer]  # "policy", and under --reward cooper "reward_model"
-    problems: list[Problem]
-    held_out: list[Problem] = field(default_factory=list)
+    failing_together: Any = runtime.failing_together
+    held_out: list[cooper.Problem] = field(default_factory=list)
     rm_held_out: list[Example] = field(default_factory=list)  # labelled completions on which the RM is measured
-    labelled: list[Example] = field(default_factory=list)  # those that it was first trained on, for replay
     grader: Rule = rules.MATHS  # of held-out problems: --eval-rule, or else the rule
-    judge: Assistant | None = None  # for stage 2: the assistant, if it has passed the judge's check
 
-    @property
-    def budget(self) -> int | None:
-        """Tokens in a micro-batch of the policy's update. None under --plain-update."""
-        return None if self.config.plain_update else runtime.token_budget(self.config.micro_batch_tokens)
-
-    def negative_source(self, rollouts: Sequence[Sequence[Rollout]]) -> NegativeSource:
+    def negative_source(self, rollouts: cooper.Rollouts) -> cooper.NegativeSource:
         """What --negatives chooses, for a step with these rollouts."""
-        if self.config.negative_source == "policy":
+        if self.config.source_of_negatives == "policy":
             return extensions.OwnCompletions(rollouts)
-        if self.config.negative_source == "assistant" and self.assistant:
-            return self.assistant
-        return extensions.NumberEditor(self.rule, self.config.garble)
+        if self.config.source_of_negatives == "editor":
+            return extensions.NumberEditor(self.rule, self.config.garble)
+        return super().negative_source(rollouts)
 
     def health(self) -> dict[str, Any]:
         """The gradients' norms and the failed requests since the last call, and the skipped updates so far."""

@@ -14,7 +14,7 @@ from cooper_rl.run.log import RunLog, graded
 from cooper_rl.run.state import Run
 from verify_rm import Example
 
-SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95  # the protocol of the authors' released example
+SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95  # the paper's protocol
 
 
 def completions(
@@ -28,6 +28,12 @@ def completions(
         return [examples[start : start + samples] for start in range(0, len(examples), samples)]
 
     return runtime.together(sample, problems)
+
+
+def evaluate_if_due(run: Run, log: RunLog) -> None:
+    """The last step's evaluation is left to `finish`."""
+    if log.step % run.config.eval_every == 0 and log.step < run.config.steps and "eval_accuracy" not in log.metrics[-1]:
+        evaluate(run, log)
 
 
 def evaluate(run: Run, log: RunLog) -> None:

@@ -1,0 +1,210 @@
+"""The commands `eval.py policy` and `eval.py verifier`: their flags, their files and their tables."""
+
+import itertools
+import math
+import statistics
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import grpo
+import verifier
+from cooper_rl import assistant, cli, config, data, models, rules, runtime, storage
+from cooper_rl import eval as protocol
+from cooper_rl.assistant import Assistant, judging
+from cooper_rl.cli import option
+from cooper_rl.data import Problem
+from cooper_rl.data.files import BENCHMARKS
+from cooper_rl.report.tables import print_table
+from cooper_rl.reward_model import check
+from cooper_rl.rules import Rule
+from cooper_rl.run import as_trained, inputs, validation
+from verify_rm import Example
+
+Graded = protocol.Graded
+Verdicts = dict[Example, verifier.Verdict]  # the rule's
+Judged = dict[Example, bool | None]  # the judge's verdicts
+Z_95 = 1.96  # standard errors on each side of a 95% interval
+
+# ---- eval.py policy
+
+
+@dataclass
+class Policy(cli.SamplingSettings):
+    """Accuracy of one or several models, with 95% intervals. Runs under torchrun too."""
+
+    policy: list[str] = option(..., "models to compare")
+    data: list[str] = option(tuple(BENCHMARKS), "benchmarks, files, or runs for their held-out problems")
+    out: Path | None = option(None, "JSON Lines file for every completion (default: runs/eval-TIME.jsonl)")
+    samples: int = option(validation.SAMPLES, "completions per problem", low=1)
+    k: int | None = option(None, "the k of pass@k (default: --samples)", low=1)
+    temperature: float = option(validation.TEMPERATURE, "sampling temperature", low=0)
+    top_p: float = option(validation.TOP_P, "nucleus size", low=0.001)
+    max_new_tokens: int = option(1024, "longest completion", low=1)
+    limit: int | None = option(None, "use only the first problems of each set", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+    seed: int = option(0, "random seed")
+    judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to grade what the rule cannot")
+    eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
+    precision: str = cli.precision_option()
+    sample_batch: int = option(grpo.Sampling.batch, "completions that each process samples at once", low=1)
+    sampler: str = cli.sampler_option()
+
+    resolve = staticmethod(as_trained.with_settings_of_runs)  # a run's model is evaluated as that run evaluated it
+
+
+def policy_command(c: Policy) -> None:
+    if (c.k or 0) > c.samples:
+        raise ValueError("--k cannot exceed --samples")
+    rule = rules.load(c.eval_rule or c.rule)
+    sets = {source: _problems_in(c, source, rule) for source in c.data}
+    for name in c.policy:
+        models.check_name(name)
+    runtime.start_processes()
+    with ExitStack() as stack:
+        out = runtime.on_main(lambda: c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl")))
+        runtime.on_main(lambda: stack.enter_context(storage.claimed(out)))
+        # The judge's replies are short, but it may reason first.
+        judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
+        results: dict[tuple[str, str], Graded] = {}  # by model and data set
+        for name in c.policy:
+            lm = models.language_model(name, c.precision, c.sampler, frozen=True)
+            lm.prompting = c.prompting()
+            for source in runtime.progress(sets, name):
+                sets[source] = sets[source] or as_trained.held_out(source, lm)[: c.limit]
+                results[name, source] = _graded_set(c, lm, source, sets[source], rule)
+            del lm  # before the next model is loaded
+
+        verdicts = {e: rule.verdict(e) for groups in results.values() for e in itertools.chain(*groups)}
+        judged: Judged = {}
+        try:
+            judged = _judge_undecided(judge, verdicts, rule) if judge else {}
+        except ConnectionError as error:
+            error.add_note(f"The completions are in {out}, with the rule's verdicts only")
+            raise
+        finally:  # rows are written only now, so that a killed command can be run again
+            runtime.on_main(lambda: storage.write_log(out, _log_rows(results, verdicts, judged)))
+    _print_results(c, results, verdicts, judged)
+    runtime.say(f"\ncompletions and verdicts: {out}")
+
+
+def _problems_in(c: Policy, source: str, rule: Rule) -> list[Problem]:
+    """Empty for a run's folder, whose held-out problems can be found only once a model is loaded."""
+    if config.read_stored(source):
+        return []
+    options: dict[str, Any] = {"limit": c.limit, "maths": not c.rule}
+    if c.columns:
+        return rule.adapt(data.load_problems(source, c.columns, **options))
+    return rule.adapt(inputs.with_columns_that_fit(data.load_problems, source, as_trained.columns(c.policy), **options))
+
+
+def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: Rule) -> Graded:
+    """`graded_samples`, without the problems that do not fit the model's context."""
+    too_long = [i for i, p in enumerate(problems, 1) if not lm.fits(p.question, c.max_new_tokens, p.system)]
+    cause = f"leave no room for --max-new-tokens {c.max_new_tokens} in a context of {lm.context}"
+    if len(too_long) == len(problems):
+        raise ValueError(f"{source}: all problems {cause}")
+    if too_long:
+        runtime.say(f"dropped: {len(too_long)} problems of {source} {cause}; the first is number {too_long[0]}")
+    fitting = [p for i, p in enumerate(problems, 1) if i not in too_long]
+    sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch)
+    return protocol.graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
+
+
+def _judge_undecided(judge: Assistant, verdicts: Verdicts, rule: Rule) -> Judged:
+    """Ours: a judge that passes its check grades what the rule cannot. If its server fails on any, this raises."""
+    if not judging.passes_check(judge, list(verdicts), rule):
+        return {}
+    undecided = [example for example, verdict in verdicts.items() if verdict.status == "undecided"]
+    return dict(
+        zip(undecided, runtime.together(lambda mine: assistant.judge(judge, mine, rule), undecided), strict=True)
+    )
+
+
+def _log_rows(results: dict[tuple[str, str], Graded], verdicts: Verdicts, judged: Judged) -> list[dict[str, Any]]:
+    rows = []
+    for (name, source), groups in results.items():
+        for example in itertools.chain(*groups):
+            rows.append({"model": name, "data": source} | asdict(example) | asdict(verdicts[example]))
+            if example in judged:
+                rows[-1] |= {"label": bool(judged[example]), "judge": judged[example]}
+    return rows
+
+
+def _print_results(c: Policy, results: dict[tuple[str, str], Graded], verdicts: Verdicts, judged: Judged) -> None:
+    k, sources = c.k or c.samples, list(dict.fromkeys(c.data))
+    accuracy_rows, pass_rows = [], []
+    for name in c.policy:
+        scores, solved = [], []
+        for source in sources:
+            groups = [[replace(e, label=e.label or bool(judged.get(e))) for e in g] for g in results[name, source]]
+            scores.append(protocol.accuracy(groups))
+            solved.append(
+                statistics.fmean(protocol.pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in groups)
+            )
+        average = (
+            statistics.fmean(mean for mean, _ in scores),
+            math.hypot(*(error for _, error in scores)) / len(scores),
+        )
+        examples = [example for source in sources for example in itertools.chain(*results[name, source])]
+        # With a judge, an answer stays undecided only if the judge's reply is unreadable.
+        undecided = [verdicts[e].status == "undecided" and judged.get(e) is None for e in examples]
+        cut_off = [not example.finished for example in examples]
+        cells = [f"{100 * mean:.2f} ± {100 * Z_95 * error:.2f}" for mean, error in [*scores, average]]
+        accuracy_rows.append(
+            [name, *cells, *(f"{100 * statistics.fmean(flags):.1f}" for flags in (undecided, cut_off))]
+        )
+        pass_rows.append([name, *(f"{100 * share:.2f}" for share in [*solved, statistics.fmean(solved)])])
+    header = ["model", *(Path(source).name for source in sources), "average"]
+    runtime.say(f"\nAccuracy in %, mean of {c.samples} samples, with a 95% interval over problems")
+    undecided_heading = "unreadable to the judge too, so missed" if judged else "undecided, so missed"
+    print_table([*header, undecided_heading, "cut off by --max-new-tokens"], accuracy_rows)
+    runtime.say(f"\npass@{k} in %")
+    print_table(header, pass_rows)
+
+
+# ---- eval.py verifier
+
+
+@dataclass
+class Verifier(cli.GradingSettings):
+    """Accuracy, precision and recall of the rule, and of a reward model or a judge, on labelled data."""
+
+    data: str = option(..., "labelled completions")
+    reward_model: str | None = option(None, "a trained reward model")
+    judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model]")
+    limit: int | None = option(None, "use only the first rows", low=1)
+    max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
+    sample_batch: int = option(32, "replies that a local judge writes at once", low=1)
+    micro_batch_tokens: int | None = option(None, "tokens per forward pass of the reward model", low=1)
+    columns: str = option("", cli.COLUMNS_HELP)
+
+
+def verifier_command(c: Verifier) -> None:
+    rule = rules.load(c.rule)
+    examples = rule.adapt(data.load_examples(c.data, c.columns, limit=c.limit, maths=rule.is_maths))
+    labels = [bool(example.label) for example in examples]
+    rm = models.reward_model(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
+    judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
+
+    accepted = {"majority class": [2 * sum(labels) > len(labels)] * len(labels)}
+    accepted["rule"] = [rule.status(example) == "correct" for example in runtime.progress(examples, "rule")]
+    notes = [f"{len(examples)} completions, {sum(labels)} of them correct"]
+    if rm:
+        result = check.measure(rm, examples, rule)
+        scores = {True: iter(result.right), False: iter(result.wrong)}
+        accepted["reward model"] = [next(scores[label]) > check.THRESHOLD for label in labels]
+        notes.append(f"the reward model:\n{result.describe()}")
+        if result.is_useless:
+            notes.append(f"warning: {result.cause()}")
+    if judge:
+        verdicts = assistant.judge(judge, examples, rule)
+        accepted["judge"] = [bool(verdict) for verdict in verdicts]
+        notes.append(f"{verdicts.count(None)} replies of the judge were unreadable, and count as no")
+    rows = [
+        [name, *(f"{x:.3f}" for x in protocol.classification(each, labels).values())] for name, each in accepted.items()
+    ]
+    print_table(["verifier", "accuracy", "precision", "recall"], rows)
+    print("\n".join(notes))
