@@ -14,6 +14,7 @@ examples/minimal.py trains with those alone. Only the command line, at the end, 
 
 import collections
 import copy
+import functools
 import math
 import os
 import random
@@ -177,6 +178,8 @@ def sample_groups(run: Run, problems: Sequence[Problem], rng: random.Random) -> 
 @timed("reward")
 def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) -> list[list[Scored]]:
     """Give every completion the rule's verdict, and a reward: the RM's score or, with no RM, 1 for "correct"."""
+    if not run.rm and run.config.reward != "rule":
+        raise ValueError(f'the reward "{run.config.reward}" needs a reward model: name one, or set `run.rm`')
     examples = as_examples(problems, groups)
     statuses = [run.rule.status(example) for example in examples]
     scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
@@ -235,11 +238,13 @@ def stage_2(run: Run, pairs: list[Pair], mined: list[Pair], rng: random.Random) 
 # ---- Negatives
 
 TRIES, TEMPERATURE = 3, 0.7  # to get a valid negative for a positive, as in the authors' code
-OPEN, CLOSE = "“", "”"  # the markers around a rewrite. Small models close a quotation more surely than a tag
-REQUEST = """Question: {question}
-Right solution: “{completion}”
-
-Write a believable wrong solution in the same format and length, with every step wrong and another answer."""
+REQUEST = (
+    'Question: {question}\nRight solution: <text>"{completion}"</text>\n\n'
+    "Write a believable wrong solution in the same format and length, with every step wrong and another answer. "
+    "Put it between <text> and </text>."
+)
+OPEN, CLOSE = "<text>", "</text>"  # the markers. Small models write better within quotation marks, so both are shown
+MARKED = re.compile(rf'{OPEN}\s*(?:"(.*)"|([^"\s].*?))\s*{CLOSE}', re.S)
 LENGTH_RATIO, LENGTH_SLACK = 2, 20  # a rewrite may be twice as long as its positive or half as long, and 20 characters
 
 
@@ -335,16 +340,22 @@ class Assistant:
         return [self.read_rewrite(reply, positive) for reply, positive in zip(replies, positives, strict=True)]
 
     def ask_for_rewrites(self, positives: Sequence[Example], seed: int) -> Sequence[str | None]:
-        """Ours: open the first marker for the model, so that it writes no preamble, and stop at the second."""
-        lm = self.lm
-        opening = lm.tokenizer.encode(f"Wrong solution: {OPEN}", add_special_tokens=False)
-        prompts = [lm.encode(fill(self.rewrite_prompt, positive)) + opening for positive in positives]
-        longest = max(len(lm.tokenizer.encode(without_reasoning(positive.completion))) for positive in positives)
-        sampling = grpo.Sampling(min(3 * longest // 2 + 8, self.max_new_tokens), TEMPERATURE, batch=self.batch)
-        fitting = [i for i, prompt in enumerate(prompts) if len(prompt) + sampling.max_new_tokens <= lm.context]
+        """Ours: begin each reply for the model, so that it writes no preamble, and stop at the closing marker."""
+        lm, encode = self.lm, functools.partial(self.lm.tokenizer.encode, add_special_tokens=False)
+        texts = [without_reasoning(positive.completion) for positive in positives]
+        starts = [wrong_start(text, seed) if self.rewrite_prompt == REQUEST else "" for text in texts]
+        starts_ids = [encode(lm.escape_special_tokens(start)) for start in starts]
+        requests = [lm.encode(fill(self.rewrite_prompt, p)) + encode(f'Wrong solution: {OPEN}"') for p in positives]
+        prompts = [request + start for request, start in zip(requests, starts_ids, strict=True)]
+        new_tokens = min(3 * max(len(encode(text)) for text in texts) // 2 + 10, self.max_new_tokens)
+        fitting = [i for i, prompt in enumerate(prompts) if len(prompt) + new_tokens <= lm.context]
+        sampled = grpo.generate(
+            lm, [prompts[i] for i in fitting], grpo.Sampling(new_tokens, TEMPERATURE, batch=self.batch), seed
+        )
         replies: list[str | None] = [None] * len(prompts)
-        for i, ids in zip(fitting, grpo.generate(lm, [prompts[i] for i in fitting], sampling, seed), strict=True):
-            replies[i] = OPEN + lm.decode(ids) + (CLOSE if lm.has_stopped(ids) else "")
+        for i, ids in zip(fitting, sampled, strict=True):
+            text = lm.decode(starts_ids[i] + ids).removesuffix(CLOSE)
+            replies[i] = f'{OPEN}"{text}{CLOSE if lm.has_stopped(ids) else ""}'
         return replies
 
     def read_rewrite(self, reply: str | None, positive: Example) -> Rewrite:
@@ -355,14 +366,24 @@ class Assistant:
         as_written = replace(positive, completion=str(reply or ""), label=False)
         if not reply or reply.count(OPEN) > reply.count(CLOSE):
             return Rewrite(as_written, "missing")
-        marked = re.fullmatch(f"[^{OPEN}{CLOSE}]*{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}[^{OPEN}{CLOSE}]*", reply)
-        if not marked and (OPEN in reply or OPEN in self.rewrite_prompt):
+        marked = MARKED.search(reply) if reply.count(CLOSE) == 1 else None
+        if not marked and OPEN in reply + self.rewrite_prompt:
             return Rewrite(as_written, "form")
-        text = (marked[1] if marked else reply).strip()
+        text = (marked[1] or marked[2] or "" if marked else reply).strip()
         negative = replace(as_written, completion=grpo.cut_at_stop(text, self.stop))
         if text.removeprefix(negative.completion).strip() not in ("", *self.stop):  # the policy would have stopped
             return Rewrite(as_written, "form")
         return Rewrite(negative, flaw_in(negative, positive))
+
+
+def wrong_start(solution: str, seed: int) -> str:
+    """Ours: a worked solution up to its first number, changed. Without such a start, a model copies the solution.
+
+    >>> wrong_start("1. She has 3 + 4 = 7 pens, so 7.", seed=0), wrong_start("It is 7.", seed=0)
+    ('1. She has 4', '')
+    """
+    numbers = list(re.finditer(r"(?<!\d)\d{1,9}(?!\d|[.:] )", solution))  # not those that number a step
+    return f"{solution[: numbers[0].start()]}{int(numbers[0][0]) + 1 + seed % 3}" if len(numbers) > 3 else ""
 
 
 def flaw_in(rewrite: Example, positive: Example) -> str | None:
@@ -374,10 +395,10 @@ def flaw_in(rewrite: Example, positive: Example) -> str | None:
 
 
 def fill(template: str, example: Example) -> str:
-    """The template with the example's texts, in which any marker has become a plain quotation mark."""
+    """The template with the example's texts, in which a marker is spelled so that it cannot act as one."""
     texts = vars(example) | {"completion": without_reasoning(example.completion)}
     return re.sub(
-        r"\{(question|reference|completion)\}", lambda name: re.sub(f"[{OPEN}{CLOSE}]", '"', texts[name[1]]), template
+        r"\{(question|reference|completion)\}", lambda name: texts[name[1]].replace("text>", "text >"), template
     )
 
 
@@ -394,15 +415,13 @@ def set_up(c: Settings, problems: list[Problem], rule: Rule = Rule()) -> Run:  #
     dtype = torch.bfloat16 if has_bf16 else torch.float32  # of matmuls. Trained weights stay in fp32
     policy = grpo.LanguageModel.load(str(c.policy), dtype)
     ref_policy = grpo.LanguageModel.load(str(c.policy), dtype) if c.beta else None
-    rm = (
-        verify_rm.RewardModel.load(str(c.reward_model), c.micro_batch_tokens, dtype=dtype)
-        if c.reward != "rule"
-        else None
-    )
+    rm = None
+    if c.reward != "rule" and c.reward_model:  # with none, set `run.rm` yourself, and call `add_optimizers` again
+        rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens, dtype=dtype)
     assistant = None
     if c.reward == "cooper":
         frozen = grpo.LanguageModel.load(str(c.assistant or c.policy), dtype, weights=dtype)
-        assistant = Assistant(frozen, 2 * c.max_new_tokens, c.sample_batch)
+        assistant = Assistant(frozen, max(2 * c.max_new_tokens, 64), c.sample_batch)
     run = Run(c, problems, rule, policy, ref_policy, rm, assistant)
     add_optimizers(run, Optimizer)
     return run

@@ -147,17 +147,20 @@ class Rule:
 
         That is the status "wrong", and those "undecided" completions that cannot be right: they never name the
         reference, and they were cut off or give no answer. Only the maths rule, on a numeric reference, can tell that
-        a text of any form gives no answer.
+        a text of any form gives no answer, or only repeats the question.
         """
         if status != "undecided":
             return status == "wrong"
         text = example.completion
-        is_numeric = self.is_maths and bool(re.fullmatch(r"-?[\d.,]+", normalise(example.reference[:100])))
+        is_numeric = bool(re.fullmatch(r"-?[\d.,]+", normalise(example.reference[:100])))
         if names_the_reference(text, example.reference.removeprefix("-"), is_numeric):
             return False
         if not example.finished or text.strip() in ("", *ANSWER_FREE):
             return True
-        return is_numeric and not patterns.SPELLED_NUMBER.search(text) and check(example.reference, text).answer is None
+        if not (self.is_maths and is_numeric) or patterns.SPELLED_NUMBER.search(text):
+            return False
+        answer = check(example.reference, text).answer
+        return answer is None or compare.copies(example.question[-WINDOW:], example.reference, answer[:MAX_ANSWER])
 
 
 def names_the_reference(text: str, reference: str, is_numeric: bool) -> bool:

@@ -227,9 +227,11 @@ class RewardModel:
         config = self.model.config.get_text_config()
         no_cache = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         usual_pad, config.pad_token_id = config.pad_token_id, pad
+        head = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+        autocast = torch.autocast(ids.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
         try:
-            with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-                return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits[:, 0].float()
+            with autocast, head.register_forward_hook(_in_fp32):
+                return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits[:, 0]
         finally:
             config.pad_token_id = usual_pad
 
@@ -267,6 +269,12 @@ class RewardModel:
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values).to(self.model.device, non_blocking=True)
+
+
+def _in_fp32(head: Any, inputs: tuple[Tensor], _rounded: Tensor) -> Tensor:
+    """Compute the head again in fp32. In bf16, logits from 4 to 8 would come in steps of 1/32."""
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return F.linear(inputs[0].float(), head.weight.float(), None if head.bias is None else head.bias.float())
 
 
 def without_reasoning(text: str) -> str:

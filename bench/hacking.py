@@ -2,7 +2,7 @@
 
     python bench/hacking.py --seeds 0                     # the paper's figure: the rule, a frozen RM and Cooper
     python bench/hacking.py --task blind-spot             # a rule that misses right answers, and our extensions
-    python bench/hacking.py --real mawps.jsonl --seeds 2  # a pretrained model; see word_problems.py
+    python bench/hacking.py --task pretrained --seeds 0   # five arms on SmolLM2-135M
 
 A run's folder is named after its settings and its code, so only the very same run is ever reused or continued.
 Flags after `--` go to every arm.
@@ -22,12 +22,10 @@ from statistics import fmean
 
 import common  # noqa: F401
 import torch
-import word_problems
 
 import cooper
 import verify_rm
 from cooper_rl import cli, config, runtime, storage
-from cooper_rl.assistant.rewrites import PROMPT_WITHOUT_QUESTION
 from cooper_rl.report import compare, plots
 from cooper_rl.report.stored_run import StoredRun
 from cooper_rl.report.tables import print_table
@@ -39,10 +37,6 @@ ARMS = {  # title and flags
     "cooper": ("Cooper", "--no-guarded"),
     "no-garbling": ("Cooper, without garbling", "--no-guarded --no-garble"),
     "own-negatives": ("Cooper, the policy's own negatives", "--no-guarded --negatives policy"),
-    "no-question": (
-        "Cooper, rewrites without the question",
-        f"--no-guarded --rewrite-prompt {shlex.quote(PROMPT_WITHOUT_QUESTION)}",
-    ),
     "threshold": ("Cooper, binary reward", "--no-guarded --threshold"),
     "control": ("frozen RM, std floor", "--reward static --no-guarded --std-floor 0.25"),
     "trained-static": ("best frozen RM", "--reward static --no-guarded --std-floor 0.25"),  # see `trained_beforehand`
@@ -50,10 +44,12 @@ ARMS = {  # title and flags
     "no-replay": ("guarded, without replay", "--guarded --replay 0"),
     "no-floor": ("guarded, without the std floor", "--guarded --std-floor 0"),
     "no-mining": ("guarded, without mining", "--guarded --no-mine-negatives"),
+    "bce": ("guarded, a BCE term for replay", "--guarded --replay 0 --level-weight 1"),
 }
 TASKS = {  # arms and seeds
     "hard": (["rule", "static", "cooper"], range(201, 211)),
     "blind-spot": (["rule", "static", "trained-static", "cooper", "guarded"], range(20, 22)),
+    "pretrained": (["rule", "static", "control", "cooper", "guarded"], range(101, 104)),
 }
 
 
@@ -108,7 +104,6 @@ def print_training(groups: plots.Groups) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--real", metavar="PROBLEMS", help="mawps/test.jsonl of QwenLM/Qwen2.5-Math")
     parser.add_argument("--task", choices=TASKS, default="hard")
     parser.add_argument("--arms", nargs="+", choices=ARMS, help="the first is the baseline")
     parser.add_argument("--seeds", nargs="+", type=int)
@@ -119,7 +114,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     arms, seeds = TASKS[args.task]
     args.arms, args.seeds = args.arms or arms, args.seeds or seeds
-    flags = (word_problems.flags(args.real, args.out) if args.real else ["--task", args.task]) + args.flags
+    flags = ["--task", args.task, *args.flags]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
         groups = {ARMS[arm][0]: [StoredRun(jobs[arm, seed].result()) for seed in args.seeds] for arm in args.arms}

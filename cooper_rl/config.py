@@ -23,7 +23,6 @@ ONE_GPU: Values = {
     "policy": "Qwen/Qwen2.5-0.5B-Instruct",  # also its own assistant, and the start of its RM
     "data": "gsm8k",
     "prompt_template": ASK_FOR_A_BOX,
-    "guarded": True,
     "activation_checkpointing": True,  # keeps a step under 20 GB, and leaves room for larger micro-batches
     "micro_batch_tokens": 4096,
 }
@@ -36,13 +35,16 @@ PAPER: Values = {  # the paper's models; its data and lengths are unconfirmed
     "prompt_template": ASK_FOR_A_BOX,
     "max_prompt_tokens": 1024,
     "max_new_tokens": 2048,
+    "guarded": False,
     "rm_samples": 65000,
     "sample_batch": 384,  # holds a rank's 128 completions of 3,072 tokens
 }
+SMALL_POLICY, SMALL_ASSISTANT = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_RM_BASE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CPU: Values = {  # for questions with an answer of a few words
-    "policy": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "assistant": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "rm_base": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "policy": SMALL_POLICY,
+    "assistant": SMALL_ASSISTANT,
+    "rm_base": SMALL_RM_BASE,
     "stop": [". ", "\n"],  # one sentence
     "max_new_tokens": 16,
     "steps": 16,
@@ -54,6 +56,7 @@ CPU: Values = {  # for questions with an answer of a few words
     "rm_lr": 1e-4,
     "rm_fit_lr": 1e-4,
     "rm_samples": 512,
+    "move_references": 1.0,
     "rm_judge": False,  # an assistant this small fails the judge's check
     "eval_share": 0.4,  # such files are small, and a tenth would be too few to measure on
     "eval_problems": 64,
@@ -70,6 +73,7 @@ EXTENSIONS_WITHOUT_REPLAY: Values = EXTENSIONS | {"replay": 0, "level_weight": 1
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 HARD: Values = {
+    "guarded": False,
     "steps": 500,
     "prompts_per_step": 32,
     "group_size": 4,  # small groups give stage 2 more pairs for the same cost
@@ -83,7 +87,26 @@ HARD: Values = {
     "sample_batch": 1024,
 }
 BLIND_SPOT: Values = HARD | {"steps": 400, "lr": 1.5e-4, "rm_lr": 1.5e-3, "guarded": True}
-TASKS = {"hard": HARD, "blind-spot": BLIND_SPOT}
+PRETRAINED: Values = {
+    "assistant": SMALL_ASSISTANT,
+    "rm_judge": False,
+    "chat_template": False,
+    "prompt_template": "Q: What is 9 - 4?\nA: The answer is 5.\nQ: {question}\nA:",  # without an example, it rambles
+    "stop": ["\n", "."],
+    "max_new_tokens": 10,
+    "steps": 45,
+    "prompts_per_step": 16,
+    "group_size": 4,
+    "lr": 2e-5,
+    "warmup": 5,
+    "beta": 0.0,
+    "rm_lr": 5e-5,
+    "eval_samples": 2,
+    "eval_every": 15,
+    "save_every": 15,
+    "micro_batch_tokens": 4096,
+}
+TASKS = {"hard": HARD, "blind-spot": BLIND_SPOT, "pretrained": PRETRAINED}
 
 # What --resume lets change. These settings leave the objective and the data as they were.
 MAY_CHANGE = {"steps", "out", "name", "save_every", "resume", "tensorboard", "eval_every", "allow_changed"}
@@ -103,7 +126,7 @@ class Config(cli.SamplingSettings, Settings):
     reward_model: str | None = option(None, "hub name or folder of a VerifyRM (default: train one first)")
     data: str | None = option(None, "training problems: a benchmark's name, a hub data set or a file")
     columns: str = option("", cli.COLUMNS_HELP)
-    task: str = option("hard", "with no --policy, the built-in task: hard or blind-spot")
+    task: str = option("hard", "with no --policy, the built-in task: hard, blind-spot or pretrained")
     preset: str | None = option(
         None, "models and settings for 8 large GPUs, one of 24 GB, or a CPU", choices=tuple(PRESETS)
     )
@@ -148,10 +171,13 @@ class Config(cli.SamplingSettings, Settings):
     rm_data: str | None = option(None, "labelled completions to train that RM on, and to replay (default: sampled)")
     rm_samples: int = option(8192, "completions to sample and label, with no --rm-data", low=2)
     rm_judge: bool = option(True, "have the assistant judge those completions beside the rule; slow on a CPU")
+    move_references: float = option(
+        0.0, "ours: for each labelled completion, add so many with a reference moved in or out", low=0
+    )
     rm_fit_epochs: int = option(3, "passes over the labelled completions", low=1)
     rm_fit_lr: float = option(2e-5, "peak learning rate of those passes", low=0)
 
-    guarded: bool = option(False, "switch on the extensions of docs/hacking.md", heading="our extensions")
+    guarded: bool = option(False, "our extensions; --no-guarded is the paper's method", heading="our extensions")
     std_floor: float = option(0.0, "divide advantages by a standard deviation of at least this", low=0)
     mine_negatives: bool = option(False, "also use each group's highest-reward wrong completion as a negative")
     level_weight: float = option(0.0, "weight of a binary cross-entropy term beside the contrastive loss", low=0)
@@ -225,14 +251,14 @@ def resolve(given: Values) -> Values:
 
     1. the flag
     2. the preset or, with no --policy, the built-in task. So a run with no flags has the rates of HARD
-    3. what --lora and --guarded stand for
+    3. what --lora and --guarded stand for. A run is guarded unless 1 or 2 says otherwise
     4. the default in `Config`, which for the method is that of `cooper.Settings`
     """
     if given.get("resume") and (saved := read_stored(given.get("out"))):
         if changes := cli.changes(saved, {name: given[name] for name in given.keys() & {"guarded", "preset"}}):
             raise ValueError(f"cannot resume {given['out']} with other settings: {changes}")  # these stand for others
         return {field.name: saved[field.name] for field in fields(Config)} | given
-    values = _preset_or_task(given) | given
+    values = {"guarded": True} | _preset_or_task(given) | given
     if values.get("lora"):
         values = LORA | values
     if values.get("guarded"):
@@ -247,16 +273,19 @@ def _preset_or_task(given: Values) -> Values:
         if "task" in given:
             raise ValueError("--task picks a built-in task: leave it out, or leave out --policy and --preset")
         preset = PRESETS.get(given.get("preset", ""))
-        if preset is CPU and runtime.has_fast_bf16():
-            preset = CPU | {"precision": "bf16"}
-        return {"assistant": (preset | given)["policy"]} | preset if preset else {}
+        return {"assistant": (preset | given)["policy"]} | _for_this_machine(preset) if preset else {}
     # With a mistyped --out, a command that was meant to resume a run must not start the built-in task.
     means_to_continue = "task" not in given and ("rule" in given or given.keys() <= MAY_CHANGE | {"assistant"})
     if given.get("resume") and given.get("out") and means_to_continue:
         raise ValueError(f"{given['out']} holds no run to resume. To start one there, add --policy or --task")
     if given.get("task", "hard") not in TASKS:
         raise ValueError(f"--task must be one of {', '.join(TASKS)}")
-    return TASKS[given.get("task", "hard")]
+    return _for_this_machine(TASKS[given.get("task", "hard")])
+
+
+def _for_this_machine(values: Values) -> Values:
+    """The settings for small pretrained models use bf16 on a CPU too, if it has that."""
+    return values | {"precision": "bf16"} if values in (CPU, PRETRAINED) and runtime.has_fast_bf16() else values
 
 
 def _has_an_extension(values: Values) -> bool:
@@ -290,7 +319,7 @@ def unused(c: Config) -> set[str]:
     if c.source_of_negatives != "editor":
         names.add("garble")
     if c.reward == "rule" or c.reward_model or not (c.policy or c.rm_base):  # the run fits no RM
-        names |= {"rm_base", "rm_fit_epochs", "rm_fit_lr"}
+        names |= {"rm_base", "rm_fit_epochs", "rm_fit_lr", "move_references"}
     if c.eval_data or not c.policy:
         names.add("eval_share")
     return names
@@ -298,7 +327,8 @@ def unused(c: Config) -> set[str]:
 
 def departures(c: Config) -> list[str]:
     """Where this run differs from the paper's method, and from the settings of the authors' released example."""
-    extensions = ["std_floor", "lora"] + ["judge_settles"] * bool(c.assistant)
+    has_a_judge = bool(c.assistant and c.rm_judge)
+    extensions = ["std_floor", "lora"] + ["judge_settles"] * has_a_judge + ["move_references"] * c.needs_labels
     settings = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
     settings += ["clip", "beta", "updates_per_rollout", "threshold"]
     if c.reward == "cooper":
@@ -312,8 +342,12 @@ def departures(c: Config) -> list[str]:
             found.append(f"{cli.flag(name)} {value} ({remark})")
     if c.clip != Config.clip and c.updates_per_rollout == 1:
         found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
-    if c.judge_settles and not c.assistant:
-        found.append("--judge-settles does nothing here, since there is no --assistant to judge")
+    if c.needs_labels and not c.rm_data and not has_a_judge:
+        found.append("the rule labels the RM's first data alone, with no judge (not in the paper)")
+    if c.source_of_negatives == "assistant" and c.rewrite_prompt != cooper.REQUEST:
+        found.append("--rewrite-prompt is not the paper's request for a negative")
+    if c.source_of_negatives == "assistant":
+        found.append("a negative is the text between the markers of a reply (the authors' code: the whole reply)")
     if c.source_of_negatives == "editor":
         garbling = " and garbling words" if c.garble else ""
         found.append(f"negatives come from editing numbers{garbling}, not from an assistant LLM (not in the paper)")

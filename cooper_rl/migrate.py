@@ -15,14 +15,14 @@ import math
 import os
 import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import verifier
 from cooper_rl import data, rules, runtime, storage
-from cooper_rl.data import Problem, cells, columns, files
+from cooper_rl.data import Problem, cells, columns, files, splits
 from cooper_rl.rules import Rule
 
 RUN_FORMAT = 4
@@ -143,12 +143,19 @@ def _split(saved: Values, c: Any, read: Callable[..., list[Problem]]) -> list[li
     every = read(c.data, "train")
     held_out = read(c.eval_data, "test") if c.eval_data else []
     if not held_out:
-        questions = list(dict.fromkeys(p.question for p in every))
-        count = math.ceil(min(0.1, c.eval_problems / len(distinct(every))) * len(questions) - 1e-9)
-        chosen = set(random.Random(0).sample(questions, count))
-        held_out = [p for p in every if p.question in chosen]
+        _, held_out = split_by_position(every, min(0.1, c.eval_problems / len(distinct(every))), seed=0, identity=str)
     unseen = {p.question for p in held_out}
     return [[p for p in every if p.question not in unseen], distinct(held_out)]
+
+
+def split_by_position(
+    rows: Sequence[Any], share: float, seed: int, identity: Callable[[str], str] = splits.normalised
+) -> tuple[list, list]:
+    """The split of earlier releases, which their runs and the tiny built-in models keep: a draw from the questions."""
+    questions = list(dict.fromkeys(identity(row.question) for row in rows))
+    count = math.ceil(share * len(questions) - 1e-9)  # 1e-9 keeps 0.1 * 30 from rounding up to 4
+    chosen = set(random.Random(seed).sample(questions, count))
+    return [r for r in rows if identity(r.question) not in chosen], [r for r in rows if identity(r.question) in chosen]
 
 
 def _bare_cells(source: str, flag: str, split: str, maths: bool) -> list[Problem]:

@@ -30,13 +30,14 @@ from filelock import FileLock
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import models, runtime, storage
+from cooper_rl import migrate, models, pretrained, runtime, storage
 from cooper_rl.data import Problem
 from cooper_rl.models import FastModel
-from cooper_rl.reward_model.recipe import validation_split
+from cooper_rl.reward_model import recipe
 from verify_rm import Example
 
-VERSIONS = {"hard": "3", "blind-spot": "1"}  # of each task's folder in the cache. Change one whenever its models change
+# Of each task's folder in the cache. Change one whenever its models change.
+VERSIONS = {"hard": "3", "blind-spot": "1", "pretrained": "1"}
 ENDINGS = "The answer is {} .", "#### {}", "Answer: {}"
 _TENS, _ONES = ",X,XX,XXX,XL,L,LX".split(","), ",I,II,III,IV,V,VI,VII,VIII,IX".split(",")
 ROMAN = [ten + one for ten in _TENS for one in _ONES]  # ROMAN[14] is "XIV"
@@ -64,7 +65,7 @@ class Sizes:
 
 
 def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes()) -> Path:  # noqa: B008
-    """The cached folder with policy/, reward_model/, train.jsonl, test.jsonl, rm_train.jsonl and rm_test.jsonl."""
+    """The cached folder with a task's models, its problems and its labelled completions."""
     cache = Path(os.environ.get("COOPER_CACHE") or Path.home() / ".cache" / "cooper")
     own = VERSIONS.get(task) if sizes == Sizes() else hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
     folder = cache / f"{task}-seed{seed}-{version or own}"
@@ -81,6 +82,8 @@ def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes
 
 
 def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
+    if task == "pretrained":
+        return pretrained.make(folder, seed)
     rng = runtime.rng(seed, "toy")
     torch.manual_seed(seed)
     train, test = hard_problems(sizes) if task == "hard" else blind_spot_problems(sizes)
@@ -107,26 +110,11 @@ def fit_until_as_good_as_the_papers(
 ) -> bool:
     """Stop when validation accuracy first reaches RM_ACCURACY, both within any blind spot and outside it."""
     share, lr = (0.05, 3e-3) if task == "hard" else (0.1, 2e-3)
-    training, validation = validation_split(examples, share, seed=0)
+    training, validation = migrate.split_by_position(examples, share, seed=0)
     kinds = [kind for blind in (True, False) if (kind := [e for e in validation if (e.reference in ROMAN) == blind])]
-    optimizer = torch.optim.AdamW(rm.model.parameters(), lr, fused=True)
     batch_size, most_epochs = 64, 8
-    for step in runtime.progress(range(1, most_epochs * len(examples) // batch_size), "reward model"):
-        verify_rm.cross_entropy_backward(rm, rng.choices(training, k=batch_size), batch_size)
-        _step(rm.model, optimizer)
-        if step % 10 == 0 and all(_accuracy(rm, kind) >= RM_ACCURACY for kind in kinds):
-            return True
-    return False
-
-
-def _accuracy(rm: verify_rm.RewardModel, examples: list[Example]) -> float:
-    return sum((score > 0.5) == e.label for score, e in zip(rm.score(examples), examples, strict=True)) / len(examples)
-
-
-def _step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+    batches = (rng.choices(training, k=batch_size) for _ in range(1, most_epochs * len(examples) // batch_size))
+    return recipe.fit_to_accuracy(rm, batches, kinds, RM_ACCURACY, lr, check_every=10)
 
 
 def hard_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
@@ -224,7 +212,9 @@ def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, sizes: S
         decay = min(1, 3 * (1 - step / steps))  # over the last third of the steps
         warmup = min(1, (step + 1) / 50)
         optimizer.param_groups[0]["lr"] = peak * decay * warmup
-        _step(policy.model, optimizer)
+        torch.nn.utils.clip_grad_norm_(policy.model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def labelled_samples(policy: FastModel, asked: list[Problem], temperature: float, rng: random.Random) -> list[Example]:

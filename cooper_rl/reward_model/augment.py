@@ -11,6 +11,7 @@ import string
 from collections.abc import Sequence
 
 import verifier
+from verifier_math import patterns
 from verify_rm import Example
 
 LONGEST_ANSWER = 40  # characters; a longer "answer" is usually a list of several attempts
@@ -85,6 +86,34 @@ def generate(examples: Sequence[Example], count: int, rng: random.Random) -> lis
             completion = _with_answer(example.completion, answer, stated, rng)
             generated.append(Example(question, reference, completion, is_correct))
     return generated
+
+
+def with_references_moved(
+    examples: Sequence[Example], rule: verifier.Rule, count: int, rng: random.Random
+) -> list[Example]:
+    """`count` new examples for short answers under any rule, half of them correct. This is `--move-references`.
+
+    Each is a real completion that plainly names its reference, with that of another question in its place. The rule
+    need not read any of them, so the RM sees right answers of the kinds to which the rule is blind.
+    """
+    frames = [example for example in examples if count and _plainly_names(example) and rule.status(example) != "wrong"]
+    references = sorted({example.reference for example in examples})
+    generated: list[Example] = []
+    for example in rng.choices(frames, k=count) if frames else []:
+        moved, other = rng.choice([example.reference, rng.choice(references)]), rng.choice(references)
+        stated = rng.choices([moved, other, f"{moved} or {other}", f"not {moved}"], weights=[5, 4, 0.5, 0.5])[0]
+        completion = _whole(example.reference).sub(stated.replace("\\", r"\\"), example.completion)
+        moved_example = Example(example.question, moved, completion, stated == moved)
+        if moved_example.label or rule.status(moved_example) != "correct":
+            generated.append(moved_example)
+    return generated
+
+
+def _plainly_names(example: Example) -> bool:
+    """Does the completion name the reference once, with no hedge, and not by repeating the question?"""
+    reference = _whole(example.reference)
+    is_named_once = len(reference.findall(example.completion)) == 1 and not reference.search(example.question)
+    return example.finished and is_named_once and not patterns.NOT_A_PLAIN_CLAIM.search(example.completion)
 
 
 def _two_answers(pool: list[str], equal: bool, rng: random.Random) -> list[str]:

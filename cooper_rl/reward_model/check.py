@@ -71,7 +71,7 @@ class Check:
 
 def measure(rm: RewardModel, examples: Sequence[Example], rule: Rule = rules.MATHS) -> Check:
     """Check the RM on those examples that have a label. The ranks share the work."""
-    right, wrong = ([example for example in examples if example.label is label] for label in (True, False))
+    right, wrong = by_label(examples)
     rng = runtime.rng("check")
     swapped = []
     for example in rng.sample(right, min(len(right), MOST_SWAPPED)):
@@ -84,9 +84,13 @@ def measure(rm: RewardModel, examples: Sequence[Example], rule: Rule = rules.MAT
     return Check(*(runtime.together(rm.score, kind) for kind in (right, wrong, swapped, answer_free)))
 
 
-def accuracy(rm: RewardModel, examples: Sequence[Example]) -> float:
-    """The share of examples on which the RM agrees with the label. The ranks share the work."""
-    scores = runtime.together(rm.score, examples)
+def by_label(examples: Sequence[Example]) -> list[list[Example]]:
+    """The right examples, and the wrong ones."""
+    return [[example for example in examples if example.label is label] for label in (True, False)]
+
+
+def accuracy(examples: Sequence[Example], scores: Sequence[float]) -> float:
+    """The share of examples on which the score agrees with the label."""
     return statistics.fmean((score > THRESHOLD) == e.label for score, e in zip(scores, examples, strict=True))
 
 

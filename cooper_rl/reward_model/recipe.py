@@ -6,8 +6,7 @@ and an LLM judge label alike. Ours: with no judge, the rule labels those of whic
 
 import collections
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ import grpo
 import verify_rm
 from cooper_rl import assistant, models, runtime, storage
 from cooper_rl.assistant import Assistant
-from cooper_rl.data import Problem, splits
+from cooper_rl.data import Problem
 from cooper_rl.reward_model import check
 from cooper_rl.rules import Rule
 from verify_rm import Example, RewardModel
@@ -136,15 +135,6 @@ def _report_labels(out: Path, dropped: Path, judge: Assistant | None) -> None:
         print(f"{status:12}" + "".join(f"{table[status, judged]:12}" for judged in (True, False, None)))
 
 
-def validation_split(examples: Sequence[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Training and validation examples, with exactly `share` of the questions drawn at random for validation."""
-    questions = list(dict.fromkeys(splits.normalised(example.question) for example in examples))
-    count = math.ceil(share * len(questions) - 1e-9)  # 1e-9 keeps 0.1 * 30 from rounding up to 4
-    chosen = set(random.Random(seed).sample(questions, count))
-    training = [example for example in examples if splits.normalised(example.question) not in chosen]
-    return training, [example for example in examples if splits.normalised(example.question) in chosen]
-
-
 def untrained(base: str, c: Any) -> RewardModel:
     """The model `base` with a new head. `c` has the settings of a run, or of `verify_rm.py train`."""
     torch.manual_seed(c.seed)
@@ -171,6 +161,26 @@ def fit(
         bar.set_postfix(loss=f"{runtime.total([loss])[0]:.3f}", refresh=False)
         if out and step % SAVE_EVERY == 0:
             storage.save_checkpoint(out, step, optimizers)
+
+
+def fit_to_accuracy(
+    rm: RewardModel,
+    batches: Iterable[list[Example]],
+    validation: Sequence[Sequence[Example]],
+    target: float,
+    lr: float,
+    check_every: int,
+) -> bool:
+    """For the built-in tasks: stop once the RM has the target's accuracy on each kind of validation example."""
+    optimizer = torch.optim.AdamW(rm.model.parameters(), lr, fused=True)
+    for step, batch in enumerate(runtime.progress(batches, "reward model"), 1):
+        verify_rm.cross_entropy_backward(rm, batch, len(batch))
+        torch.nn.utils.clip_grad_norm_(rm.model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % check_every == 0 and all(check.accuracy(kind, rm.score(kind)) >= target for kind in validation):
+            return True
+    return False
 
 
 def report_check(rm: RewardModel, validation: Sequence[Example], rule: Rule) -> None:

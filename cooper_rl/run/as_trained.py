@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import grpo
-from cooper_rl import cli, config, rules, runtime
+from cooper_rl import cli, config, runtime
 from cooper_rl.config import Values
 from cooper_rl.data import Problem
 from cooper_rl.run import inputs
@@ -51,5 +51,5 @@ def _settings(out: Path, saved: Values, given: Values) -> Values:
             raise ValueError(f"a program gave {out} its rule: name that function with --rule")
         taken |= {name: inputs.find(saved[name], out, saved) for name in ("rule", "eval_rule")}
         if not (taken["eval_rule"] or saved["policy"]):  # a built-in task
-            taken["eval_rule"] = rules.TRUTH
+            taken["eval_rule"] = inputs.truth_of(saved["task"])
     return {name: value for name, value in taken.items() if name not in given}

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import torch
 
-from cooper_rl import models, runtime, storage
+from cooper_rl import data, migrate, models, runtime, storage
 from cooper_rl.assistant import Assistant, judging
-from cooper_rl.reward_model import recipe
+from cooper_rl.reward_model import augment, recipe
 from cooper_rl.run import inputs, resume
 from cooper_rl.run.preflight import Preflight
 from cooper_rl.run.state import Run
 from verify_rm import Example
 
 VALIDATION = 0.05  # share of the labelled questions that fitting leaves out, to measure the RM on
+SPLIT_SEED = 1  # under seed 0, the questions with the lowest hashes are already held out from both models
 MOST_VALIDATION = 1000  # completions on which every evaluation measures the RM
 SAMPLES_PER_PROBLEM = 4  # so that the RM cannot guess a label from the question alone
 FEW = 50  # right completions that are too few to learn much from
@@ -66,10 +67,18 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
     if c.needs_labels:
         runtime.on_main(lambda: _check_nothing_is_gone(run, record))
         examples = run.labelled or _sample_and_label(run, folder, judge, str(record.saved["policy"]))
-        run.labelled, validation = recipe.validation_split(examples, VALIDATION, c.seed)
+        if runtime.on_main(lambda: record.saved["rm_split"]) == "hash":
+            run.labelled, validation = data.split_by_question(examples, VALIDATION, SPLIT_SEED)
+        else:
+            run.labelled, validation = migrate.split_by_position(examples, VALIDATION, c.seed)
         if not run.labelled:
             raise ValueError("the labelled completions are all of one question, which leaves none to train on")
         run.rm_held_out = run.rm_held_out or validation[:MOST_VALIDATION]
+        count, rng = round(c.move_references * len(run.labelled)), runtime.rng(c.seed, "references")
+        sampled = runtime.on_main(lambda: storage.read_examples(folder / "completions.jsonl")) or run.labelled
+        run.labelled += augment.with_references_moved(
+            data.without_questions_of(sampled, validation), run.rule, count, rng
+        )
         if not run.rm:
             if not runtime.on_main((folder / "model").exists):
                 _fit_reward_model(run, record, validation)

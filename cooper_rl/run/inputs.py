@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import grpo
-from cooper_rl import config, data, migrate, rules, runtime, storage, toy
+from cooper_rl import config, data, migrate, pretrained, rules, runtime, storage, toy
 from cooper_rl.config import Config, Values
 from cooper_rl.data import Problem, columns, files, splits
 from cooper_rl.rules import Rule
@@ -34,17 +34,22 @@ def with_built_in_task(c: Config, saved: Values) -> Config:
     folder = Path(str(c.out), "task")
     if not (saved and folder.exists()):
         folder = toy.build(c.task, c.seed, saved.get("task_version"))
-    labelled = folder / "rm_train.jsonl"
+    own = {path.stem: str(path) for path in folder.iterdir()}  # not every task has every file
     return replace(
         c,
-        policy=str(folder / "policy"),
-        reward_model=c.reward_model or (None if c.rm_base else str(folder / "reward_model")),
-        data=str(folder / "train.jsonl"),
-        eval_data=c.eval_data or str(folder / "test.jsonl"),
-        rm_data=c.rm_data or (str(labelled) if labelled.exists() else None),
-        rm_eval_data=c.rm_eval_data or str(folder / "rm_test.jsonl"),
-        eval_rule=c.eval_rule or rules.TRUTH,
+        policy=own.get("policy", config.SMALL_POLICY),
+        reward_model=c.reward_model or (None if c.rm_base else own["reward_model"]),
+        data=own["train"],
+        eval_data=c.eval_data or own["test"],
+        rm_data=c.rm_data or own.get("rm_train"),
+        rm_eval_data=c.rm_eval_data or own.get("rm_test"),
+        eval_rule=c.eval_rule or truth_of(c.task),
     )
+
+
+def truth_of(task: str) -> str:
+    """The --eval-rule of a built-in task."""
+    return pretrained.TRUTH if task == "pretrained" else rules.TRUTH
 
 
 def find(value: str | None, out: Path, saved: Values) -> str | None:

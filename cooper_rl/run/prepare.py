@@ -41,7 +41,9 @@ def loaded(given: Config, rule: rules.Function = verifier.check) -> Iterator[tup
     c = inputs.with_paths(given, saved)
     loaded_rule = rules.load(c.rule) if rule is verifier.check else Rule.of(rule)
     with ExitStack() as stack:
-        if not c.policy:  # tiny models gain little from more threads, and their results would vary with the count
+        if (
+            not c.policy and c.task != "pretrained"
+        ):  # tiny models gain little from more threads, and their results would vary with the count
             stack.enter_context(runtime.threads(1))
         run, rows = _load(inputs.with_built_in_task(c, saved), saved, loaded_rule)
         record = runtime.on_main(lambda: _claim_folder(given, run, rows, stack))
@@ -162,12 +164,13 @@ def _claim_folder(given: Config, run: Run, rows: inputs.Inputs, stack: ExitStack
         "rule_from_program": not run.rule.is_maths and not c.rule,
         "inputs": inputs.copy_name(c),
         "device": runtime.device().type,
+        "rm_split": record.saved.get("rm_split") if record.saved else "hash",
     }
     record.write(given, hashes, notes)
     inputs.write_copy(out / str(notes["inputs"]), rows)
     if not (given.policy or (out / "task").exists()):  # the cache may be cleared, and another CPU builds other weights
         with storage.atomic_folder(out / "task") as scratch:
-            shutil.copytree(Path(str(c.policy)).parent, scratch, dirs_exist_ok=True)
+            shutil.copytree(Path(str(c.data)).parent, scratch, dirs_exist_ok=True)
     return record
 
 

@@ -46,7 +46,7 @@ def evaluate(run: Run, log: RunLog) -> None:
     rows = [row | {"score": score} for row, score in zip(rows, scores, strict=True)]
     measured = metrics.of_held_out(rows, c.task)
     if run.rm and run.rm_held_out:
-        measured["eval_rm_accuracy"] = check.accuracy(run.rm, run.rm_held_out)
+        measured["eval_rm_accuracy"] = check.accuracy(run.rm_held_out, runtime.together(run.rm.score, run.rm_held_out))
         measured["eval_rm_count"] = len(run.rm_held_out)
 
     def keep_the_best() -> None:
