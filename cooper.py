@@ -371,7 +371,9 @@ class Assistant:
             return Rewrite(as_written, "form")
         text = (marked[1] or marked[2] or "" if marked else reply).strip()
         negative = replace(as_written, completion=grpo.cut_at_stop(text, self.stop))
-        if text.removeprefix(negative.completion).strip() not in ("", *self.stop):  # the policy would have stopped
+        runs_past_a_stop = text.removeprefix(negative.completion).strip() not in ("", *self.stop)
+        lacks_the_box = "\\boxed" in without_reasoning(positive.completion) and "\\boxed" not in text
+        if runs_past_a_stop or lacks_the_box:  # either would give the negative away
             return Rewrite(as_written, "form")
         return Rewrite(negative, flaw_in(negative, positive))
 

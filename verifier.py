@@ -163,7 +163,7 @@ class Rule:
         return answer is None or compare.copies(example.question[-WINDOW:], example.reference, answer[:MAX_ANSWER])
 
 
-def names_the_reference(text: str, reference: str, is_numeric: bool) -> bool:
+def names_the_reference(text: str, reference: str, is_numeric: bool = False) -> bool:
     if re.search(rf"(?<!\d){re.escape(reference)}(?!\d)", text, re.I):
         return True
     if not is_numeric:

@@ -53,8 +53,8 @@ TASKS = {  # arms and seeds
 }
 
 
-def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
-    torch.set_num_threads(1)
+def train(arm: str, seed: int, parent: Path, flags: list[str], threads: int) -> Path:
+    torch.set_num_threads(threads)
     c = config.parse([*flags, *shlex.split(ARMS[arm][1]), "--seed", str(seed)])
     identity = hashlib.sha256(f"{c!r} {provenance.source_hash()}".encode()).hexdigest()
     out = parent / f"{arm}-{seed}-{identity[:8]}"
@@ -65,6 +65,7 @@ def train(arm: str, seed: int, parent: Path, flags: list[str]) -> Path:
         if arm == "trained-static":
             c = replace(c, reward_model=str(trained_beforehand(c, out.with_suffix(".rm"))))
         cooper.train(c)
+    storage.remove_folder(out / "checkpoints")  # a finished run is never continued
     print(f"finished {out}", flush=True)
     return out
 
@@ -107,7 +108,7 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, default="hard")
     parser.add_argument("--arms", nargs="+", choices=ARMS, help="the first is the baseline")
     parser.add_argument("--seeds", nargs="+", type=int)
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, one core each")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time. A pretrained one takes 6 GB")
     parser.add_argument("--out", type=Path, default=Path("runs/hacking"))
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
@@ -115,8 +116,9 @@ def main() -> None:
     arms, seeds = TASKS[args.task]
     args.arms, args.seeds = args.arms or arms, args.seeds or seeds
     flags = ["--task", args.task, *args.flags]
+    threads = max(1, (os.cpu_count() or 1) // args.jobs)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags) for s in args.seeds for arm in args.arms}
+        jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags, threads) for s in args.seeds for arm in args.arms}
         groups = {ARMS[arm][0]: [StoredRun(jobs[arm, seed].result()) for seed in args.seeds] for arm in args.arms}
     print_training(groups)
     compare.compare(groups, plots.free_name(args.out / "hacking.png"), panels=3)

@@ -94,16 +94,16 @@ PRETRAINED: Values = {
     "prompt_template": "Q: What is 9 - 4?\nA: The answer is 5.\nQ: {question}\nA:",  # without an example, it rambles
     "stop": ["\n", "."],
     "max_new_tokens": 10,
-    "steps": 45,
+    "steps": 40,
     "prompts_per_step": 16,
     "group_size": 4,
     "lr": 2e-5,
     "warmup": 5,
     "beta": 0.0,
     "rm_lr": 5e-5,
+    "eval_problems": 100,
     "eval_samples": 2,
-    "eval_every": 15,
-    "save_every": 15,
+    "eval_every": 10,
     "micro_batch_tokens": 4096,
 }
 TASKS = {"hard": HARD, "blind-spot": BLIND_SPOT, "pretrained": PRETRAINED}

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
@@ -22,6 +23,10 @@ from cooper_rl.cooper import my_share, rank, total, world_size
 T = TypeVar("T")
 R = TypeVar("R")
 GROUP_TIMEOUT = timedelta(minutes=30)  # how long a rank waits for one that hangs without dying
+OTHER_BUILD = (
+    "The build for CUDA 12.6 suits older cards and older drivers: "
+    "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+)
 
 # cuDNN's attention plans anew for every shape, at up to a second each, and has given NaN gradients under masks.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -36,6 +41,7 @@ def launched_with_others() -> bool:
 def start_processes() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
+        _check_kernels()
     if launched_with_others() and not dist.is_initialized():
         # If imported later, this module would keep the process group alive, and `stop_processes` could not free it.
         importlib.import_module("torch.distributed.optim")
@@ -44,6 +50,17 @@ def start_processes() -> None:
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=my_rank, world_size=size, timeout=GROUP_TIMEOUT)
+
+
+def _check_kernels() -> None:
+    """torch reports a GPU as available even if this build has no kernels for it, as with a V100 or a GTX 10xx."""
+    try:
+        torch.ones(1, device=device()).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"this torch ({torch.__version__}) cannot run on your GPU ({first_line(error)}). {OTHER_BUILD}\n"
+            'Or hide the GPU, with CUDA_VISIBLE_DEVICES=""'
+        ) from None
 
 
 def stop_processes() -> None:
@@ -187,7 +204,7 @@ def memory() -> int:
     """The device's memory in bytes: the GPU's, or else the machine's."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties(device()).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return psutil.virtual_memory().total
 
 
 def token_budget(given: int | None) -> int:

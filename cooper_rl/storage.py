@@ -9,12 +9,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, load_model, save_file
@@ -45,19 +46,33 @@ long. Plain truncation would remove the completion's final answer.
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that takes the name `path` only once all of it is on the disk."""
     scratch = path.with_name(f".{path.name}.partial")
+    earlier = path.with_name(f".{path.name}.replaced")  # until the new folder has its name
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
     try:
-        yield scratch
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        remove_folder(path)
-        scratch.rename(path)
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"could not write {path}; what was saved before is intact ({error})") from error
+        with _writing(path):
+            scratch.mkdir(parents=True)
+            yield scratch
+            for file in filter(Path.is_file, scratch.rglob("*")):
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+            if path.exists():
+                remove_folder(earlier)
+                path.rename(earlier)
+            scratch.rename(path)
     finally:
+        if earlier.exists() and not path.exists():
+            earlier.rename(path)
+        remove_folder(earlier)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = error.__cause__ or error
+        raise OSError(f"could not write {path}; what was saved before is intact ({cause})") from cause
 
 
 @contextmanager
@@ -70,8 +85,9 @@ def atomic_file(path: Path) -> Iterator[Path]:
     scratch.touch()
     if path.exists():
         shutil.copymode(path, scratch)
-    yield scratch
-    scratch.replace(path)
+    with _writing(path):
+        yield scratch
+        scratch.replace(path)
 
 
 def remove_folder(path: Path) -> None:
@@ -132,9 +148,19 @@ def export(model: Any, tokenizer: Any, path: Path, notes: dict[str, Any] | None 
             _save_stop_tokens(model.generation_config, tokenizer, folder)
         else:
             (folder / "README.md").write_text(REWARD_MODEL_CARD)
+        _keep_rope_settings(model.name_or_path, folder)
         tokenizer.save_pretrained(folder)
         if notes:
             (folder / "notes.json").write_text(json.dumps(notes))
+
+
+def _keep_rope_settings(start: str, folder: Path) -> None:
+    """transformers 5 moves these keys into `rope_parameters`. Version 4 would then use its defaults, in silence."""
+    original = {}
+    with suppress(OSError):  # the starting model's folder may be gone
+        original, _ = transformers.PreTrainedConfig.get_config_dict(start or folder, local_files_only=True)
+    rope = {key: value for key, value in original.items() if "rope" in key or "rotary" in key}
+    (folder / "config.json").write_text(json.dumps(rope | read_json(folder / "config.json"), indent=2))
 
 
 def _save_stop_tokens(settings: Any, tokenizer: Any, folder: Path) -> None:
@@ -248,7 +274,7 @@ def read_examples(path: Path) -> list[Example]:
 
 
 def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with _writing(path), path.open("a", encoding="utf-8") as file:
         for row in rows:
             finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
             file.write(json.dumps(finite, default=_as_json) + "\n")

@@ -1,6 +1,7 @@
 """An assistant behind an OpenAI-compatible server, such as vLLM, SGLang, llama.cpp or Ollama."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import re
@@ -17,7 +18,7 @@ from cooper_rl.assistant.rewrites import Assistant, Rewrite, visible
 from verify_rm import Example
 
 CONCURRENCY = 16  # requests in flight per process
-TIMEOUT = 300.0  # seconds for one request. A step's few calls must fit in runtime.GROUP_TIMEOUT
+TIMEOUT = 300.0  # seconds with no reply to any request. A step's few calls must fit in runtime.GROUP_TIMEOUT
 DOWN_AFTER = 120.0  # seconds with no answer to any request, after which a busy server counts as down
 BUSY = 408, 429, 503, 504, 529  # statuses after which waiting helps
 REFUSED = 400, 413, 422  # statuses that object to the request itself
@@ -58,6 +59,21 @@ class ServedModel(Assistant):
         except Exception as error:  # a malformed reply can raise anything
             advice = "" if _status(error) in REFUSED else f". Check the URL (it usually ends in /v1) and {variable}"
             raise ValueError(f"cannot use the server at {base}: {self._describe(error)}{advice}") from None
+        # Ollama serves one request at a time, so a request may wait for all the others while the server works.
+        self.client.timeout = CONCURRENCY * TIMEOUT
+
+    def check_context(self, tokens: int) -> None:
+        """Can the server hold so many tokens? Ollama cuts a prompt in silence, so count those that it has read."""
+        try:
+            usage = self._response("Reply with OK." + " a" * tokens, 0.0, limit=64).usage
+            cause = usage and 0 < usage.prompt_tokens < tokens and f"it read only {usage.prompt_tokens}"
+        except Exception as error:
+            cause = _status(error) in REFUSED and self._describe(error)
+        if cause:
+            raise ValueError(
+                f"a question, a positive and its rewrite may take {tokens} tokens, which the server cannot hold "
+                f"({cause}). Raise its context (for Ollama, set OLLAMA_CONTEXT_LENGTH), or lower --max-new-tokens"
+            )
 
     def ask_for_rewrites(self, positives: Sequence[Example], seed: int) -> Sequence[str | None]:
         return self.ask(
@@ -70,9 +86,15 @@ class ServedModel(Assistant):
 
     def ask(self, prompts: Sequence[str], temperature: float, seed: int) -> list[str | None]:
         self.last_answer = time.monotonic()
+        replies: list[str | None] = [None] * len(prompts)
         with ThreadPool(CONCURRENCY) as pool:  # its threads are daemons, so Ctrl-C need not wait for them
-            coming = pool.imap(lambda prompt: self._reply(prompt, temperature), prompts)
-            replies = list(grpo.progress(coming, "requests", total=len(prompts)))
+            coming = pool.imap_unordered(lambda i: (i, self._reply(prompts[i], temperature)), range(len(prompts)))
+            try:
+                for _ in grpo.progress(prompts, "requests"):
+                    i, reply = coming.next(TIMEOUT)
+                    replies[i] = reply
+            except multiprocessing.TimeoutError:
+                self.last_error = f"it has answered no request for {TIMEOUT:.0f} seconds"
         self.failures += replies.count(None)
         return replies
 
@@ -82,7 +104,8 @@ class ServedModel(Assistant):
             if self._is_down():
                 break
             try:
-                text, ending = self._request(prompt, temperature, limit)
+                choice = self._response(prompt, temperature, limit).choices[0]
+                text, ending = choice.message.content or "", choice.finish_reason
             except Exception as error:
                 self.last_error = self._describe(error)
                 if _status(error) in REFUSED:
@@ -107,7 +130,7 @@ class ServedModel(Assistant):
         """
         for limit, self.style in itertools.product([self.max_new_tokens, 64, None], STYLES):  # noqa: B020
             try:
-                self._request("Reply with OK.", cooper.TEMPERATURE, limit)
+                self._response("Reply with OK.", cooper.TEMPERATURE, limit).choices[0]
                 return
             except Exception as error:
                 if _status(error) not in REFUSED:
@@ -115,8 +138,7 @@ class ServedModel(Assistant):
                 refusal = error
         raise refusal
 
-    def _request(self, prompt: str, temperature: float, limit: int | None) -> tuple[str, str]:
-        """The reply's text, and the reason why it ended."""
+    def _response(self, prompt: str, temperature: float, limit: int | None) -> Any:
         takes_temperature, limit_name, extras = self.style
         prompt = CONTROL.sub(lambda token: f"{token[0][0]} {token[0][1:]}", prompt)
         options: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": prompt}], "n": 1}
@@ -124,8 +146,7 @@ class ServedModel(Assistant):
             options["temperature"] = temperature
         if limit:
             options[limit_name] = limit
-        choice = self._with_retries(self.client.chat.completions.create, **options, extra_body=extras).choices[0]
-        return choice.message.content or "", choice.finish_reason
+        return self._with_retries(self.client.chat.completions.create, **options, extra_body=extras)
 
     def _with_retries(self, call: Any, **options: Any) -> Any:
         """Wait for a busy server for as long as it answers any request. After another server error, try twice more."""

@@ -2,15 +2,15 @@
 
 1. What --columns says is final.
 2. A public data set is recognised by its whole set of columns.
-3. Any other file gives its question and its reference by their usual names. If another column could be part of the
-   question, its options or its reference, the load stops and prints the --columns for each reading.
+3. Any other file gives its question and its reference by their usual names. If the rows show that another column could
+   be part of the question, its options or its reference, the load stops and prints the --columns for each reading.
 """
 
+import collections
 import itertools
 import re
 import shlex
 import statistics
-from collections import ChainMap
 
 from cooper_rl.data import multiple_choice
 from cooper_rl.data.cells import Record, TableRow, as_reference, is_blank
@@ -20,9 +20,10 @@ from verifier import reference_answer
 Reading = dict[str, str]  # what --columns says, such as {"question": "{context} {question}", "reference": "answer"}
 
 USUAL_NAMES = {
-    "question": "question problem problem_statement prompt query instruction input messages".split(),
+    "question": """question problem problem_statement prompt query instruction input messages questions
+        problems""".split(),
     "reference": """reference_answer final_answer ground_truth reward_model correct_answer correct_option answerkey
-        answer_key gold_answer expected_answer gt expected answer answers target gold reference solution""".split(),
+        answer_key gold_answer expected_answer gt expected answer answers target gold reference solution solutions""".split(),
     "completion": "completion response output".split(),
     "label": "label gold_correct correct is_correct".split(),
 }
@@ -53,16 +54,18 @@ KNOWN_LAYOUTS = {
 TEMPLATE_PART = re.compile(r"\{([^{}]+)\}")  # "{context}"
 
 # These patterns only make the load stop and ask. None gives a column a role.
-BOOKKEEPING = re.compile(  # never part of a problem: "id", "notes", "answer_type", "is_hard", or no name at all
+BOOKKEEPING = re.compile(  # an extra, unless questions repeat without it: "id", "notes", "is_hard", or no name
     r"(.*_)?(u?u?id|idx|index|type|source|url|notes?|comments?|remarks?|difficulty|level|topic|subject|category"
     r"|domain|tags?|explanation|rationale|reason(s|ing)?|equation|info|meta(data)?"
-    r"|system|system_prompt|completion|response|output)|is_.*|"
+    r"|hints?|steps|feedback|licen[cs]e|system|system_prompt|completion|response|output)|is_.*|"
 )
 PASSAGE = re.compile(  # perhaps part of the question: "context", "pre_text", "table_2"
     r"(.*_)?(instruction|input|context|passage|paragraph|story|article|background|document|scenario|premise|table"
     r"|body|text)s?(_?\d+)?"
 )
 PROSE = 6  # words in a typical cell, from which a column of any other name could be part of the question too
+LONG_PROSE = 30  # words, from which a column is more like a passage than a remark
+FEW = 0.1  # a share of the rows
 WORD = re.compile(r"[\u3041-\u9fff]{1,2}|\S+")  # in Chinese and Japanese, a word is about two characters
 REFERENCE = re.compile(  # perhaps the reference: "true_answer", "answer_2", or one of its usual names
     r"(.*_)?(answers?|ans|gold|gt|truth|expected|target|result)(_.*|\d+)?|" + "|".join(USUAL_NAMES["reference"])
@@ -70,6 +73,7 @@ REFERENCE = re.compile(  # perhaps the reference: "true_answer", "answer_2", or 
 OPTION_LIST = re.compile(r"(.*_)?(options|choices|alternatives|endings)")  # "answer_choices"
 OPTION = re.compile(r"(\w+_|[a-z]+(?=\d)|option|choice|opt?|)\(?([a-j]|\d\d?)\)?")  # one of a series: "b", "choice_2"
 COMMA_NUMBER = re.compile(r"\W{0,2}[\d.]*\d,(\d+)[^\d,]{0,12}")  # "3,5", "1.200,50 €", "1,125"
+POINT_NUMBER = re.compile(r"\W{0,2}[\d.]*\d\.(\d+)[^\d,.]{0,12}")  # "3.5", "2.000"
 
 
 def plain(name: str) -> str:
@@ -111,7 +115,7 @@ def is_header(cells: list[str], roles: list[str], given: Reading) -> bool:
 
 def unused(record: Record, roles: list[str], reading: Reading) -> list[str]:
     used = [name for role in roles for name in named_in(reading[role])] + reading["options"].split("+")
-    return [name for name in record if plain(name) not in [*used, "system", "system_prompt", "finished", ""]]
+    return [name for name in record if plain(name) not in [*used, reading["system"], "finished", ""]]
 
 
 def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
@@ -135,15 +139,16 @@ def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
         others = [name for name in others if name not in ways[0].get("options", "").split("+")]
     decisions = [ways, _ways_with_commas(rows, reading)]
     if "question" not in given:
-        decisions.append(_ways_with_question(rows, reading["question"], others))
+        missing = [] if layout else _telling_apart(rows, reading, [name for name in filled if name not in used], ways)
+        decisions.append(_ways_with_question(rows, reading, others, missing))
     if "reference" not in given:
         decisions.append(_ways_with_reference(rows, reading["reference"], others))
-    readings = [dict(ChainMap(*parts)) for parts in itertools.product(*decisions)]
+    readings = [dict(collections.ChainMap(*parts)) for parts in itertools.product(*decisions)]
     if len(readings) > 1:
         flags = [",".join(f"{role}={value}" for role, value in (given | each).items()) for each in readings[:24]]
         listing = "".join(f"\n  --columns {shlex.quote(flag)}" for flag in flags)
         raise ValueError(f"the columns {filled} are ambiguous. Add the reading that you mean:{listing}")
-    return reading | {"options": ""} | readings[0]
+    return reading | {"options": "", "system": _system_column(rows)} | readings[0]
 
 
 def _is_doubtful(name: str, rows: list[Record]) -> bool:
@@ -157,6 +162,48 @@ def _is_prose(name: str, rows: list[Record]) -> bool:
     return statistics.median(len(WORD.findall(text)) for text in texts) >= PROSE
 
 
+def _may_be_a_passage(name: str, rows: list[Record], reading: Reading) -> bool:
+    """Could this column of sentences hold facts that the questions need? A hint or a worked solution does not."""
+
+    def is_an_extra(row: Record) -> bool:
+        text, reference = str(row[name]), _reference(row, reading["reference"])
+        given, numbers = (set(re.findall(r"\d+", str(row.get(each)))) for each in (reading["question"], name))
+        names_the_answer = bool(re.search(rf"(?i)(?<!\w){re.escape(reference)}(?!\w)", text))
+        if given and re.search(r"\d", reference):  # a sum with its own numbers: the text adds none, or works it out
+            return numbers <= given or names_the_answer
+        follows = list(row).index(name) > list(row).index(reading["question"])
+        return follows and len(WORD.findall(text)) < LONG_PROSE and numbers <= given and not names_the_answer
+
+    filled = [row for row in rows if not is_blank(row.get(name)) and reading["question"] in row]
+    return len(filled) > FEW * len(rows) and _is_prose(name, rows) and statistics.fmean(map(is_an_extra, filled)) <= 0.5
+
+
+def _telling_apart(rows: list[Record], reading: Reading, names: list[str], ways: list[Reading]) -> list[str]:
+    """The columns without which one question has several references. They complete it, whatever their name."""
+    options = [name for way in ways for name in way.get("options", "").split("+")]
+
+    def conflicts(columns: list[str]) -> list[Record]:
+        keys = [repr([row.get(name) for name in [reading["question"], *options, *columns]]) for row in rows]
+        answers = collections.defaultdict(set)
+        for key, row in zip(keys, rows, strict=True):
+            answers[key].add(_reference(row, reading["reference"]))
+        return [row for key, row in zip(keys, rows, strict=True) if len(answers[key] - {""}) > 1]
+
+    def is_needed(name: str) -> bool:  # a few conflicts in a large file are only errors in its references
+        affected, filled = (sum(not is_blank(row.get(name)) for row in part) for part in (unresolved, rows))
+        return affected > FEW * filled and len(conflicts([name])) < len(unresolved)
+
+    unresolved = conflicts([])
+    return [name for name in names if unresolved and not REFERENCE.fullmatch(name) and is_needed(name)]
+
+
+def _system_column(rows: list[Record]) -> str:
+    """A column named `system` holds a system turn only if it holds sentences, and not a word such as "Circulatory"."""
+    texts = [str(row["system"]) for row in rows if not is_blank(row.get("system"))]
+    is_a_turn = any(re.search(r"(?i)[.!:。]\s*\Z|\byou", text) or len(WORD.findall(text)) > 3 for text in texts)
+    return "system" if is_a_turn else "system_prompt"
+
+
 def _known_layout(names: list[str], doubtful: list[str]) -> Reading:
     for columns, reading in KNOWN_LAYOUTS.items():
         if set(columns.partition("|")[0].split()) <= set(names) and set(doubtful) <= set(columns.split()):
@@ -167,11 +214,13 @@ def _known_layout(names: list[str], doubtful: list[str]) -> Reading:
 # ---- The ways in which each part of a problem could be read. One way is an answer, and several are a question.
 
 
-def _ways_with_question(rows: list[Record], question: str, others: list[str]) -> list[Reading]:
+def _ways_with_question(rows: list[Record], reading: Reading, others: list[str], missing: list[str]) -> list[Reading]:
+    question = reading["question"]
     others = [name for name in others if any(row.get(name) != row.get(question) for row in rows)]
     rivals = [name for name in others if name in USUAL_NAMES["question"]]
     others = [name for name in others if not any(p.fullmatch(name) for p in (REFERENCE, OPTION, OPTION_LIST))]
-    passages = [name for name in others if PASSAGE.fullmatch(name) or _is_prose(name, rows)]
+    passages = [name for name in others if PASSAGE.fullmatch(name) or _may_be_a_passage(name, rows, reading)]
+    passages += [name for name in missing if name not in passages]
     joined = [[name, question] for name in passages] + [[*passages, question]] * (len(passages) > 1)
     templates = [" ".join(f"{{{name}}}" for name in parts) for parts in joined]
     return [{"question": value} for value in [question, *rivals, *templates]] if rivals or passages else [{}]
@@ -215,13 +264,15 @@ def _ways_with_options(rows: list[Record], reading: Reading, given: Reading, oth
 
 
 def _ways_with_commas(rows: list[Record], reading: Reading) -> list[Reading]:
-    """Is 1,125 a thousand or a decimal? Semicolons, tabs, or a 3,5 beside it suggest a locale with decimal commas."""
+    """Is 3,5 a decimal or a list? Are 1,125 and 2.000 decimals or thousands? Only a comma file settles the last two."""
     if "decimal_comma" in reading or not isinstance(rows[0], TableRow):
         return [{}]
-    matches = (COMMA_NUMBER.fullmatch(_reference(row, reading["reference"])) for row in rows)
-    like_thousands = {len(match[1]) == 3 and not match[0].startswith("0") for match in matches if match}
-    by_delimiter = {";": bool(like_thousands), ",": like_thousands == {True, False}}
-    is_doubtful = by_delimiter.get(rows[0].delimiter, True in like_thousands)
+    references = [_reference(row, reading["reference"]) for row in rows]
+    commas, points = (
+        {len(match[1]) == 3 and not match[0].startswith("0") for match in map(pattern.fullmatch, references) if match}
+        for pattern in (COMMA_NUMBER, POINT_NUMBER)
+    )  # for each such number, whether it looks like thousands
+    is_doubtful = False in commas or (rows[0].delimiter != "," and (True in commas or points == {True}))
     return [{"decimal_comma": "yes"}, {"decimal_comma": "no"}] if is_doubtful else [{}]
 
 

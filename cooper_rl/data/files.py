@@ -36,13 +36,22 @@ class NoColumn(ValueError):
     """A file lacks a column that is needed."""
 
 
+def parts_of(source: str) -> list[str]:
+    r"""NAME[:CONFIG[:SPLIT]] or FILE:FUNCTION, split at its colons. A drive's colon is part of the name.
+
+    >>> parts_of(r"C:\data::test")
+    ['C:\\data', '', 'test']
+    """
+    return [source] if Path(source).exists() else re.split(r":(?![\\/])", source)
+
+
 def records(source: str, split: str, is_header: IsHeader) -> Records:
     path = Path(source).expanduser()
     if path.is_file():
         return _file_records(path, is_header)
     like_a_file = path.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet")
     like_a_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.*)?", source) and not like_a_file  # owner/name:config
-    if source in BENCHMARKS or like_a_hub_name or Path(source.split(":")[0] or path).is_dir():
+    if source in BENCHMARKS or like_a_hub_name or Path(parts_of(source)[0] or path).is_dir():
         return _hub_records(BENCHMARKS.get(source, source), split, is_header)
     raise FileNotFoundError(f"no such file: {source}. Give a file, a hub data set or one of {', '.join(BENCHMARKS)}")
 
@@ -64,8 +73,17 @@ def _file_records(path: Path, is_header: IsHeader) -> Records:
 def _lines(path: Path) -> Lines:
     with path.open("rb") as file:  # only lines that are not ASCII tell encodings apart
         sample = b"".join(itertools.islice((line for line in file if not line.isascii()), 1000))
-    guess = chardetng_py.detect(sample, allow_utf8=True, tld=b"uk")  # "uk" reads a lone ÷ or £ as Western text
-    text, encoding = webencodings.decode(sample, guess.replace("cp874", "windows-874"))  # its name for Thai
+    # The hint "uk" reads a lone ÷ or £ as Western text, but Polish too. Where the hint decides, the file is ambiguous.
+    guesses = [chardetng_py.detect(sample, allow_utf8=True, tld=hint) for hint in (b"uk", None)]
+    (text, encoding), (other_text, other) = (
+        webencodings.decode(sample, g.replace("cp874", "windows-874")) for g in guesses
+    )
+    for line, other_line in zip(text.split("\n"), other_text.split("\n"), strict=False):
+        if line != other_line:
+            readings = f"{encoding.name}: {line.strip()[:200]!r}\n  {other.name}: {other_line.strip()[:200]!r}"
+            raise ValueError(
+                f"it is not Unicode, and its encoding is ambiguous. Save it as UTF-8 (CSV UTF-8)\n  {readings}"
+            )
     if not encoding.name.startswith("utf"):
         runtime.note(f"{path} is not Unicode, and is read as {encoding.name}, as in {text.splitlines()[-1][:200]!r}")
     with path.open(encoding=encoding.codec_info.name) as file:
@@ -123,8 +141,12 @@ def _table_records(lines: Lines, is_header: IsHeader) -> Records:
         finally:
             csv.field_size_limit(usual_limit)
         if "".join(cells).strip() and cells != header:
-            if "".join(cells[width:]).strip() or len(cells) < width:
+            if "".join(cells[width:]).strip():
                 raise ValueError(f"line {number}: {len(cells)} cells under {width} columns; quote any {delimiter!r}")
+            if len(cells) < width and not is_header(
+                header[: len(cells)]
+            ):  # other empty cells at the end may be left out
+                raise ValueError(f"line {number}: it ends before the column {header[len(cells)]}; quote any line break")
             yield f"line {number}", TableRow(zip(header, cells, strict=False), delimiter)
 
 
@@ -157,7 +179,7 @@ def _parquet_records(path: Path) -> Records:
 def _hub_records(source: str, preferred_split: str, is_header: IsHeader) -> Records:
     import datasets  # slow to import
 
-    name, config, split = (source.split(":") + ["", ""])[:3]
+    name, config, split = (parts_of(source) + ["", ""])[:3]
     try:
         if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
             loaded = datasets.load_from_disk(name)

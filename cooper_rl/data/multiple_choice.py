@@ -20,15 +20,25 @@ def options_of(record: Record, columns: list[str]) -> dict[str, str]:
     if isinstance(options, dict) and {"text", "label"} <= options.keys():  # ARC
         options = dict(zip(options["label"], options["text"], strict=True))
     if isinstance(options, str):  # "A) 21 B) 23"
-        before, *parts = re.split(r"(?:\A|[\s,]+)\(?([A-Ja-j]|[1-9](?= ?\))) ?[).:] ?", options)
-        in_order = any(labels.startswith("".join(parts[::2]).upper()) for labels in (LETTERS, "123456789"))
-        options = dict(zip(parts[::2], parts[1::2], strict=True)) if in_order and not before.strip() else {}
+        options = _split_at_labels(options)
     if isinstance(options, list) and len(options) <= len(LETTERS):
         texts = (re.sub(r"\A\(?[A-J]\) ?", "", as_text(option)) for option in options)  # without any "A) "
         options = dict(zip(LETTERS, texts, strict=False))
     if not isinstance(options, dict) or not 2 <= len(options) <= len(LETTERS):
         raise ValueError(f"cannot tell the options in {columns[0]} apart: give a list of 2 to 26, or A) ... B) ...")
     return {str(label).upper(): as_text(text).strip() for label, text in options.items() if not is_blank(text)}
+
+
+def _split_at_labels(text: str) -> dict[str, str]:
+    """Only the label that is due next starts an option, so the "c)" of "f(a + c)" does not."""
+    options: dict[str, str] = {}
+    found = re.match(r"\s*\(?([Aa]|1(?= ?\))) ?[).:] ?", text)
+    while found:
+        label, start = found[1], found.end()
+        mark = r"\)" if label.isdigit() else "[).:]"
+        found = re.compile(rf"[\s,]+\(?({re.escape(chr(ord(label) + 1))}) ?{mark} ?").search(text, start)
+        options[label] = text[start : found.start() if found else None]
+    return options
 
 
 def lettered(options: dict[str, str]) -> dict[str, str]:
@@ -48,6 +58,9 @@ def letters_named(reference: str, options: dict[str, str]) -> dict[str, str]:
             found.setdefault("text", letter)
         if not label.isdigit() and reference in (str(i), str(i + 1)):  # labels that are digits say how to count
             found["index" if reference == str(i) else "number"] = letter
+    several = re.findall("[^, ]", reference)  # "AD", where two options are right
+    if not found and len(several) > 1 and several == sorted(set(several) & set(lettered(options))):
+        found["letter"] = ", ".join(several)
     return found
 
 

@@ -75,7 +75,7 @@ def read(source: str, roles: list[str], flag: str, split: str, maths: bool) -> I
 def _located(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, PermissionError) as error:
         kind = files.NoColumn if isinstance(error, files.NoColumn) else ValueError
         cause = f"damaged or cut short: {error}" if isinstance(error, UnicodeError) else str(error)
         raise kind(f"{place}{', ' if re.match('(from )?(line|row) ', cause) else ': '}{cause}") from None
@@ -103,7 +103,7 @@ def _rows_in(record: Any, given: Reading) -> list[Record]:
     if not question and record and all(isinstance(inner, dict) for inner in record.values()):
         return list(record.values())  # {"Problem_1": {...}, "Problem_2": {...}}
     tables = [record[name] for name in lists.values() if record[name] and isinstance(record[name][0], dict)]
-    if not question and len(tables) == 1:
+    if len(tables) == 1 and (not question or record.get(lists.get(question[0])) is tables[0]):
         return [row for inner in tables[0] for row in _rows_in(inner, given)]  # {"data": [...]}
     if question and question[0] in lists and "{" not in given.get("question", ""):
         spread = list(lists.values())  # whole columns as lists
@@ -137,7 +137,7 @@ def _values(row: Record, reading: Reading, roles: list[str], maths: bool) -> Rec
     values: Record = {"question": question, "reference": verifier.reference_answer(reference) if maths else reference}
 
     if "completion" not in roles:
-        systems = [row.get("system"), row.get("system_prompt")]
+        systems = [row.get(name) for name in dict.fromkeys([reading["system"], "system_prompt"])]
         systems += [text for role, text in turns(row.get(plain(reading["question"]))) if role == "system"]
         return values | {"system": "\n\n".join(as_text(text) for text in systems if not is_blank(text))}
     completion = row.get(plain(reading["completion"]))

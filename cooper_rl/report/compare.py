@@ -13,6 +13,7 @@ from cooper_rl.report.stored_run import StoredRun, by_name
 from cooper_rl.report.tables import print_table
 
 _HASHES = {"eval_data_sha256": "held-out set", "problems_sha256": "training problems"}  # keys of config.json
+_MODELS_AND_LABELS = "policy", "reward_model", "rm_base", "assistant", "rm_data"  # a folder may come to hold others
 # Settings that do not tell groups apart. `preset` and `guarded` only stand for other settings.
 _IGNORED = (config.MAY_CHANGE | {"seed", "preset", "guarded"}) - {"steps", "name"}
 
@@ -69,9 +70,11 @@ def _traits(run: StoredRun) -> dict[str, Any]:
     own = {field.name: saved[field.name] for field in fields(c) if field.name not in skipped}
     if "negatives" in own:
         own["negatives"] = c.source_of_negatives
-    if saved["out"] and own["reward_model"]:  # an RM beside the run's own folder gets the same name in every run
+    hashed = [*_HASHES, *(f"{name}_sha256" for name in _MODELS_AND_LABELS if own.get(name))]
+    if saved["out"] and saved["out"] in (own["reward_model"] or ""):  # an RM that each run keeps beside its own folder
         own["reward_model"] = own["reward_model"].replace(saved["out"], "OUT")
-    return own | {key: saved.get(key, "")[:8] for key in _HASHES} | {"code": run.code}
+        hashed.remove("reward_model_sha256")
+    return own | {key: (saved.get(key) or "")[:8] for key in hashed} | {"code": run.code}
 
 
 def compare(groups: plots.Groups, figure: Path, panels: int = len(plots.PANELS)) -> None:
@@ -88,10 +91,11 @@ def compare(groups: plots.Groups, figure: Path, panels: int = len(plots.PANELS))
             gap += f" ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}"
         start = _mean_percent(groups[name], "eval_accuracy", 0)
         sizes = ", ".join(sorted({str(run.metrics[-1].get("eval_count", "not stored")) for run in groups[name]}))
-        of_rm = " to ".join(filter(None, (_mean_percent(groups[name], "eval_rm_live_accuracy", i) for i in (0, -1))))
-        rows.append([name, *by_seed, *averages, gap, start, sizes, of_rm])
+        of_rm = " / ".join(_mean_percent(groups[name], f"eval_rm_accepts_{kind}", -1) for kind in ("right", "wrong"))
+        undecided = _mean_percent(groups[name], "eval_undecided_share", -1)
+        rows.append([name, *by_seed, *averages, gap, start, undecided, sizes, of_rm.strip(" /") and of_rm])
     header = ["runs", *(f"seed {seed}" for seed in seeds), "mean", "median", "paired difference ± standard error"]
-    print_table([*header, "at the start", "held-out problems", "RM's accuracy on the policy"], rows)
+    print_table([*header, "at the start", "undecided", "held-out problems", "RM accepts, of right / wrong"], rows)
     for warning in _warnings(groups):
         runtime.say(f"warning: {warning}")
     plots.draw(groups, figure, panels)
@@ -100,7 +104,8 @@ def compare(groups: plots.Groups, figure: Path, panels: int = len(plots.PANELS))
 
 def _final_accuracy(run: StoredRun) -> float:
     last = run.metrics[-1]
-    if last["step"] != run.settings["steps"] or "eval_accuracy" not in last:
+    has_ended = last["step"] == run.settings["steps"] or metrics.is_starved(run.metrics)
+    if not (has_ended and "eval_accuracy" in last):
         raise ValueError(f"{run.folder} has not finished: resume it, or leave it out")
     return 100 * last["eval_accuracy"]
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -27,6 +28,13 @@ Graded = protocol.Graded
 Verdicts = dict[Example, verifier.Verdict]  # the rule's
 Judged = dict[Example, bool | None]  # the judge's verdicts
 Z_95 = 1.96  # standard errors on each side of a 95% interval
+INCLUDE_TRAINED_HELP = "also count the questions that a model's folder records as trained on"
+
+
+def _untrained(c: "Policy | Verifier", model_names: Sequence[str | None], source: str, rows: list) -> list:
+    why = f"rows of {source}, {inputs.WAS_TRAINED} (--include-trained counts them)"
+    return rows if c.include_trained else inputs.report_dropped(rows, inputs.unseen_by(model_names, rows), why)
+
 
 # ---- eval.py policy
 
@@ -48,6 +56,7 @@ class Policy(cli.SamplingSettings):
     seed: int = option(0, "random seed")
     judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to grade what the rule cannot")
     eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
+    include_trained: bool = option(False, INCLUDE_TRAINED_HELP)
     precision: str = cli.precision_option()
     sample_batch: int = option(grpo.Sampling.batch, "completions that each process samples at once", low=1)
     sampler: str = cli.sampler_option()
@@ -73,7 +82,9 @@ def policy_command(c: Policy) -> None:
             lm = models.language_model(name, c.precision, c.sampler, frozen=True)
             lm.prompting = c.prompting()
             for source in runtime.progress(sets, name):
-                sets[source] = sets[source] or as_trained.held_out(source, lm)[: c.limit]
+                sets[source] = sets[source] or _untrained(
+                    c, c.policy, source, as_trained.held_out(source, lm)[: c.limit]
+                )
                 results[name, source] = _graded_set(c, lm, source, sets[source], rule)
             del lm  # before the next model is loaded
 
@@ -96,8 +107,10 @@ def _problems_in(c: Policy, source: str, rule: Rule) -> list[Problem]:
         return []
     options: dict[str, Any] = {"limit": c.limit, "maths": not c.rule}
     if c.columns:
-        return rule.adapt(data.load_problems(source, c.columns, **options))
-    return rule.adapt(inputs.with_columns_that_fit(data.load_problems, source, as_trained.columns(c.policy), **options))
+        problems = data.load_problems(source, c.columns, **options)
+    else:
+        problems = inputs.with_columns_that_fit(data.load_problems, source, as_trained.columns(c.policy), **options)
+    return _untrained(c, c.policy, source, rule.adapt(problems))
 
 
 def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: Rule) -> Graded:
@@ -179,13 +192,16 @@ class Verifier(cli.GradingSettings):
     max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
     sample_batch: int = option(32, "replies that a local judge writes at once", low=1)
     micro_batch_tokens: int | None = option(None, "tokens per forward pass of the reward model", low=1)
+    include_trained: bool = option(False, INCLUDE_TRAINED_HELP)
     columns: str = option("", cli.COLUMNS_HELP)
 
 
 def verifier_command(c: Verifier) -> None:
     rule = rules.load(c.rule)
     examples = rule.adapt(data.load_examples(c.data, c.columns, limit=c.limit, maths=rule.is_maths))
+    examples = _untrained(c, [c.reward_model], c.data, examples)
     labels = [bool(example.label) for example in examples]
+    runtime.start_processes()
     rm = models.reward_model(c.reward_model, c.micro_batch_tokens) if c.reward_model else None
     judge = assistant.load(c.judge, c.max_new_tokens, c.sample_batch) if c.judge else None
 

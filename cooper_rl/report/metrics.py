@@ -11,9 +11,10 @@ LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites f
 ALARM_WINDOW = 10  # steps over which the alarm averages
 ALARM_LEVEL = 0.3  # the reward for wrong completions that sets off the alarm even with no rise
 STEPS_WITHOUT_PAIRS = 3  # before a warning
+STARVED_STEPS = 10  # with no positive and no gradient, after which a run stops
 REJECTIONS = {  # why a rewrite is no negative: the assistant...
     "missing": "gives no complete reply",
-    "form": "does not put one rewrite between the markers, or writes on past a --stop text",
+    "form": "does not put one rewrite between the markers, drops its box, or writes on past a --stop text",
     "length": "writes much more or much less than the positive",
     "correct": "leaves the answer right",
     "undecided": "writes what the rule cannot call wrong, so it needs a rule that can say False, or a trusted judge",
@@ -49,11 +50,21 @@ def of_held_out(rows: Sequence[Row], task: str) -> Row:
     measured["eval_count"] = len({row["question"] for row in rows})
     if task == "blind-spot" and (blind := [row for row in rows if row["reference"].isalpha()]):
         measured["eval_blind_spot_accuracy"] = fmean(row["label"] is True for row in blind)
+    measured["eval_undecided_share"] = fmean(row["eval_rule"] == "undecided" for row in rows)
     # A hacked RM is as accurate as ever on old completions, so measure it on the current policy's.
-    if known := [row for row in rows if row["score"] is not None and row["label"] is not None]:
-        measured["eval_rm_live_accuracy"] = fmean((row["score"] > THRESHOLD) == row["label"] for row in known)
-        measured["eval_rm_live_count"] = len(known)
+    scored = [row for row in rows if row["score"] is not None]
+    right, wrong = ([row["score"] > THRESHOLD for row in scored if row["label"] is label] for label in (True, False))
+    measured |= {f"eval_rm_accepts_{kind}": fmean(each) for kind, each in [("right", right), ("wrong", wrong)] if each}
+    if right and wrong:  # each kind has half of the weight, or else an all-wrong policy would make the RM look perfect
+        measured["eval_rm_live_accuracy"] = (fmean(right) + 1 - fmean(wrong)) / 2
+        measured["eval_rm_live_count"] = len(right + wrong)
     return measured
+
+
+def is_starved(metrics: Sequence[Row]) -> bool:
+    """Have the last steps all had no positive and only tied groups? Then neither model can learn any more."""
+    recent = metrics[1:][-STARVED_STEPS:]
+    return sum(row.get("positive_share") == 0 and row["tied_share"] == 1 for row in recent) == STARVED_STEPS
 
 
 def alarm(metrics: Sequence[Row]) -> bool:

@@ -11,7 +11,7 @@ from cooper_rl.report.stored_run import StoredRun
 PANELS = {
     "eval_accuracy": "Held-out accuracy",
     "reward": "Training reward",
-    "eval_rm_live_accuracy": "The RM's accuracy on the current policy",
+    "eval_rm_accepts_wrong": "Wrong held-out completions\nthat the RM accepts",
     "unearned_reward": "Reward for wrong completions",
 }
 SMOOTHING = 10  # steps over which a training metric is averaged
@@ -38,14 +38,15 @@ def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:
                 axes.plot(curve.keys(), curve.values(), color=f"C{i}", lw=0.7, alpha=0.4)
                 alarm = [row["step"] for row in metrics if row.get("alarm") and key == "unearned_reward"][:1]
                 axes.plot(alarm, [curve.get(step) for step in alarm], "X", color=f"C{i}", mec="black", ms=9, zorder=3)
-            steps = [step for step in curves[0] if all(step in curve for curve in curves)]
+            steps = [step for step in curves[0] if all(step in curve for curve in curves)]  # a run may stop early
             mean = [statistics.fmean(curve[step] for curve in curves) for step in steps]
             # matplotlib hides a label that starts with "_".
             label = f"{name.lstrip('_')}: {mean[-1]:.0%}" if mean and key == "eval_accuracy" else None
             axes.plot(steps, mean, ".-" if key.startswith("eval_") else "-", color=f"C{i}", lw=2.5, label=label)
     for key, axes in panels.items():
         xlabel = "step; ✖ is the first alarm" if key == "unearned_reward" else "step"
-        axes.set(title=PANELS[key], xlabel=xlabel, ylim=(-0.02, 1.02))
+        title = PANELS[key] if key.startswith("eval_") else f"{PANELS[key]}\n(mean of the last {SMOOTHING} steps)"
+        axes.set(title=title, xlabel=xlabel, ylim=(-0.02, 1.02))
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     columns = 3 if max(map(len, groups)) < 40 else 1  # long names need the whole width

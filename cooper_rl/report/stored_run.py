@@ -1,5 +1,6 @@
 """A run's folder, as reports read it. Each file is read once."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cooper_rl import config, storage
+from cooper_rl.report import metrics
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,12 @@ class StoredRun:
     def metrics(self) -> list[dict[str, Any]]:
         if not (rows := storage.read_log(self.folder / "metrics.jsonl")):
             raise FileNotFoundError(f"{self.folder} has no metrics.jsonl: give the folder of a run")
-        return rows
+        # A figure that an earlier release did not log is measured from the completions that it kept.
+        by_step = {step: list(part) for step, part in itertools.groupby(self.held_out, key=lambda row: row["step"])}
+        return [
+            metrics.of_held_out(by_step[r["step"]], self.settings["task"]) | r if r["step"] in by_step else r
+            for r in rows
+        ]
 
     @cached_property
     def held_out(self) -> list[dict[str, Any]]:

@@ -73,7 +73,8 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
             run.labelled, validation = migrate.split_by_position(examples, VALIDATION, c.seed)
         if not run.labelled:
             raise ValueError("the labelled completions are all of one question, which leaves none to train on")
-        run.rm_held_out = run.rm_held_out or validation[:MOST_VALIDATION]
+        if not c.rm_eval_data:
+            run.rm_held_out = (validation + run.rm_held_out)[:MOST_VALIDATION]
         count, rng = round(c.move_references * len(run.labelled)), runtime.rng(c.seed, "references")
         sampled = runtime.on_main(lambda: storage.read_examples(folder / "completions.jsonl")) or run.labelled
         run.labelled += augment.with_references_moved(
@@ -84,6 +85,10 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
                 _fit_reward_model(run, record, validation)
             runtime.on_main(lambda: storage.remove_folder(folder / "checkpoints"))
             add_reward_model(run, str(folder / "model"))
+    unseen = inputs.unseen_by([c.reward_model, c.rm_base], run.rm_held_out)
+    if left_out := len(run.rm_held_out) - len(unseen):
+        runtime.say(f"dropped: {left_out} labelled completions cannot measure the RM, {inputs.WAS_TRAINED}")
+    run.rm_held_out = unseen
 
     def pin() -> None:
         weights = [models.fingerprint(str(folder / "model"))] if (folder / "model").exists() else []

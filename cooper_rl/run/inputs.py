@@ -1,6 +1,5 @@
 """A run's rows: what it trains on, and what it holds out from both models. Its folder keeps a copy of them."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -13,8 +12,11 @@ from cooper_rl.data import Problem, columns, files, splits
 from cooper_rl.rules import Rule
 from verify_rm import Example
 
-Inputs = dict[str, list]  # by setting: data, eval_data, rm_data and rm_eval_data
+# By setting: data, eval_data, rm_data and rm_eval_data. Then "reserved", all problems that were ever held out, whether
+# or not they are evaluated, and "rm_reserved", the completions in --rm-data of those problems.
+Inputs = dict[str, list]
 _PATHS = "policy reward_model rm_base assistant data eval_data rm_data rm_eval_data rule eval_rule".split()
+WAS_TRAINED = "since a model was trained on them"
 
 # In this file, `saved` is the config.json of the run that is being resumed. It is empty for a new run.
 
@@ -55,7 +57,7 @@ def truth_of(task: str) -> str:
 def find(value: str | None, out: Path, saved: Values) -> str | None:
     """A stored path may be relative to the folder in which the run began. That folder may have moved with the run."""
     homes = [Path(out, home).resolve() for home in saved["started_in"]]
-    return next((str(home / value) for home in homes if value and (home / value.split(":")[0]).exists()), value)
+    return next((str(home / value) for home in homes if value and (home / files.parts_of(value)[0]).exists()), value)
 
 
 # ---- Reading them
@@ -66,26 +68,25 @@ def read(c: Config, saved: Values, rule: Rule, grader: Rule) -> Inputs:
     if saved and saved["columns"] == c.columns and (rows := _read_copy(Path(str(c.out), copy_name(c)))):
         return rows
     problems = data.load_problems(str(c.data), c.columns, "train", maths=rule.is_maths)
-    rows = labelled(c, rule)
-    trained = set().union(*map(trained_questions, [c.policy, c.reward_model, c.rm_base]))
+    rows, before = labelled(c, rule), _earlier_rows(Path(str(c.out)), saved) if saved else {}
+    models = [c.policy, c.reward_model, c.rm_base]
     if c.eval_data:
         reserved = with_columns_that_fit(data.load_problems, c.eval_data, c.columns, split="test", maths=rule.is_maths)
-        unseen = [problem for problem in reserved if splits.question_hash(problem.question) not in trained]
-        held_out = _report_dropped(
-            reserved, unseen, "questions cannot be held out, since a given model was trained on them"
-        )
-        held_out = list({problem.question: problem for problem in held_out}.values())
+        unseen = data.without_questions_of(unseen_by(models, reserved), before.get("data", []))
+        held_out = _distinct(report_dropped(reserved, unseen, f"questions cannot be held out, {WAS_TRAINED}"))
     else:
-        problems, reserved = _hold_out(c, saved, problems, trained)
-        held_out = list({problem.question: problem for problem in reserved}.values())[: c.eval_problems]
+        held_out, reserved = _hold_out(c, before, problems, models)
+    reserved = list(dict.fromkeys(reserved + before.get("reserved", [])))
 
-    why = "are also held out, for the policy or in --rm-eval-data"
-    elsewhere = (reserved if c.eval_data else []) + rows["rm_eval_data"]
-    problems = _report_dropped(problems, splits.without_questions_of(problems, elsewhere), f"training problems {why}")
-    if rows["rm_data"]:
-        kept = splits.without_questions_of(rows["rm_data"], reserved + rows["rm_eval_data"])
-        rows["rm_data"] = _report_dropped(rows["rm_data"], kept, f"completions in --rm-data {why}")
-    return {"data": rule.adapt(problems), "eval_data": grader.adapt(held_out)} | rows
+    why = "are held out, for the policy or in --rm-eval-data"
+    training = data.without_questions_of(data.without_questions_of(problems, reserved), rows["rm_eval_data"])
+    if c.eval_data or rows["rm_eval_data"] or before or not training:
+        report_dropped(problems, training, f"problems of --data {why}")
+    if completions := rows["rm_data"]:
+        kept = data.without_questions_of(data.without_questions_of(completions, reserved), rows["rm_eval_data"])
+        rows["rm_data"] = report_dropped(completions, kept, f"completions in --rm-data {why}")
+        rows["rm_reserved"] = data.without_questions_of(completions, kept)
+    return {"data": rule.adapt(training), "eval_data": grader.adapt(held_out), "reserved": reserved} | rows
 
 
 def labelled(c: Config, rule: Rule) -> Inputs:
@@ -107,29 +108,51 @@ def with_columns_that_fit(load: Callable[..., list], source: str, flag: str, **o
     return load(source, ",".join(of_labels), **options)
 
 
-def _hold_out(c: Config, saved: Values, problems: list[Problem], trained: set[str]) -> tuple[list, list]:
-    """Training and held-out problems. The held-out ones are in the order of their hashes, which no shuffle changes."""
-    if saved and (before := _latest_copy(Path(str(c.out)), saved)):  # the file has changed: keep the same questions
-        questions = {splits.normalised(problem.question) for problem in before["eval_data"]}
-        held_out = [problem for problem in problems if splits.normalised(problem.question) in questions]
-        training = [problem for problem in problems if splits.normalised(problem.question) not in questions]
-        held_out = held_out or before["eval_data"]
-    else:
-        training, held_out = data.split_by_question(problems, c.eval_share, trained=trained)
-    if not held_out:
-        raise ValueError("no question can be held out, since a given model was trained on them all: add --eval-data")
-    if not training:
-        raise ValueError(f"no question of {c.data} is left to train on: it needs more, or a lower --eval-share")
-    return training, sorted(held_out, key=lambda problem: (splits.question_hash(problem.question), problem.question))
+def _hold_out(c: Config, before: Inputs, problems: list[Problem], models: Sequence[str | None]) -> tuple[list, list]:
+    """The problems to evaluate on, in the order of their hashes, which no shuffle changes; and all held out."""
+    hashes = {splits.question_hash(p.question) for p in problems}
+    trained = hashes - {splits.question_hash(p.question) for p in unseen_by(models, problems)}
+    _, reserved = data.split_by_question(problems, c.eval_share, trained=trained)
+    if not reserved:
+        raise ValueError(f"no question can be held out, {WAS_TRAINED} all: add --eval-data")
+    if not before:
+        in_order = sorted(reserved, key=lambda problem: (splits.question_hash(problem.question), problem.question))
+        return _distinct(in_order)[: c.eval_problems], reserved
+    # The file has changed. Evaluation keeps its questions, and takes any corrected references.
+    now = splits.matches(before["eval_data"], problems)
+    held_out = [
+        replace(old, reference=(new or old).reference) for old, new in zip(before["eval_data"], now, strict=True)
+    ]
+    # A new question is held out by its hash, or if it has the reference of one that is gone, which it may reword.
+    gone = {problem.reference for problem in data.without_questions_of(before["reserved"], problems)}
+    new, by_hash = data.without_questions_of(problems, before["data"]), set(reserved)
+    return held_out, [problem for problem in new if problem in by_hash or problem.reference in gone]
+
+
+def _distinct(problems: list[Problem]) -> list[Problem]:
+    return list({problem.question: problem for problem in problems}.values())
+
+
+def unseen_by(models: Sequence[str | None], rows: list) -> list:
+    """The rows on whose question none of these models was trained, as far as their folders and their runs record it."""
+    for model in filter(None, models):
+        learnt = trained_questions(model)
+        texts = [row for row in _rows_of_its_run(model) if splits.question_hash(row.question) in learnt]
+        rows = data.without_questions_of(rows, texts)  # a hash alone cannot show a question in another wrapping
+        rows = [row for row in rows if not (learnt and splits.question_hash(row.question) in learnt)]
+    return rows
 
 
 def trained_questions(model: str | None) -> set[str]:
     """The hashes of the questions that a model was trained on: from its folder, or else from the run that holds it."""
-    if (recorded := storage.trained_questions(model)) or not (model and Path(model).is_dir()):
-        return recorded
-    run = Path(model).resolve().parent
-    rows = _latest_copy(run, config.read_stored(run)) if (run / "metrics.jsonl").exists() else {}
-    return {splits.question_hash(row.question) for row in rows.get("data", []) + rows.get("rm_data", [])}
+    return storage.trained_questions(model) or {splits.question_hash(row.question) for row in _rows_of_its_run(model)}
+
+
+def _rows_of_its_run(model: str | None) -> list:
+    run = Path(model or "").resolve().parent
+    is_in_a_run = model and Path(model).is_dir() and (run / "metrics.jsonl").exists()
+    rows = _earlier_rows(run, config.read_stored(run)) if is_in_a_run else {}
+    return rows.get("data", []) + rows.get("rm_data", [])
 
 
 def questions_learnt(start: str | None, rows: Sequence[Problem | Example]) -> list[str]:
@@ -148,7 +171,7 @@ def _prompt_limit(c: Config, policy: grpo.LanguageModel) -> int:
 def short_enough(c: Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
     limit = _prompt_limit(c, policy)
     why = f"{kind} problems have over {limit} prompt tokens (see --max-prompt-tokens and --max-new-tokens)"
-    return _report_dropped(problems, list(filter(fits(c, policy), problems)), why)
+    return report_dropped(problems, list(filter(fits(c, policy), problems)), why)
 
 
 def to_evaluate(c: Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
@@ -159,13 +182,13 @@ def to_evaluate(c: Config, policy: grpo.LanguageModel, held_out: list[Problem]) 
 def held_out_of(out: Path, saved: Values, policy: grpo.LanguageModel) -> list[Problem]:
     """The problems on which the run in `out` was evaluated."""
     c = replace(config.from_stored(saved), out=str(out))
-    if rows := _latest_copy(out, saved):
+    if rows := _earlier_rows(out, saved):
         return to_evaluate(c, policy, rows["eval_data"])
     _, held_out = migrate.problems(saved, with_built_in_task(with_paths(c, saved), saved), not c.rule, fits(c, policy))
     return to_evaluate(c, policy, held_out)
 
 
-def _report_dropped(rows: list, kept: list, why: str) -> list:
+def report_dropped(rows: list, kept: list, why: str) -> list:
     if not kept:
         raise ValueError(f"none are left: {len(rows)} {why}")
     if len(kept) < len(rows):
@@ -179,7 +202,9 @@ def _report_dropped(rows: list, kept: list, why: str) -> list:
 def copy_name(c: Config) -> str:
     """The copy is named after the contents of the files that it was read from."""
     sources = filter(None, [c.data, c.eval_data, c.rm_data, c.rm_eval_data])
-    paths = [Path(source.split(":")[0]).expanduser() for source in sources]  # a hub name is no path, and adds nothing
+    paths = [
+        Path(files.parts_of(source)[0]).expanduser() for source in sources
+    ]  # a hub name is no path, and adds nothing
     contents = [file for path in paths for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
     return f"inputs-{storage.digest_of_files(contents)[:12]}.json"
 
@@ -188,9 +213,15 @@ def write_copy(path: Path, rows: Inputs) -> None:
     storage.write_log(path, [{name: list(map(asdict, part)) for name, part in rows.items()}])
 
 
-def _latest_copy(out: Path, saved: Values) -> Inputs:
-    copies = sorted(out.glob(saved.get("inputs", "inputs-*.json")), key=os.path.getmtime)
-    return _read_copy(copies[-1]) if copies else {}
+def _earlier_rows(out: Path, saved: Values) -> Inputs:
+    """The run's latest rows. "data" and "reserved" also have those of its earlier copies. Empty if it has no copy."""
+    copies = sorted(
+        out.glob("inputs-*.json"), key=lambda path: (path.name == saved.get("inputs"), path.stat().st_mtime)
+    )
+    if not (every := list(map(_read_copy, copies))):
+        return {}
+    training = [row for rows in every for row in rows["data"]]
+    return every[-1] | {"data": training, "reserved": [row for r in every for row in r.get("reserved", r["eval_data"])]}
 
 
 def _read_copy(path: Path) -> Inputs:

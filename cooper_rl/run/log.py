@@ -30,7 +30,7 @@ class RunLog:
         self.stop_requested: Callable[[], bool] = lambda: False
 
     def steps(self) -> Iterator[int]:
-        """The steps that are left. SIGTERM or Ctrl-C ends them once the current one is finished."""
+        """The steps that are left. SIGTERM or Ctrl-C ends them after the current one, and so does starvation."""
         total = self.config.steps
         bar = runtime.progress(range(self.step + 1, total + 1), self.config.reward, initial=self.step, total=total)
         with runtime.stop_requests() as self.stop_requested:
@@ -38,6 +38,8 @@ class RunLog:
                 cooper.SECONDS.clear()
                 yield step
                 self._stop_if_requested()  # the request may have come during a checkpoint or an evaluation
+                if metrics.is_starved(self.metrics):
+                    return self.save_finished_steps()
                 bar.set_postfix({key: f"{self.metrics[-1][key]:.2f}" for key in ("reward", "rule_accuracy")}, False)
 
     def _stop_if_requested(self) -> None:
@@ -131,7 +133,7 @@ class RunLog:
             self.save_checkpoint()
 
     def save_finished_steps(self) -> None:
-        """After an error. If the policy was already updated within the next step, there is no whole step to save."""
+        """After an early end. If the policy was already updated within the next step, there is no whole step to save."""
         counts = self.run.optimizers["policy"].counts
         is_whole = counts["updates"] + counts["skipped"] == self.step * self.config.updates_per_rollout
         if self.step and is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import grpo
 from cooper_rl import config, cooper, models, runtime, storage
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import Config, Values
@@ -32,8 +33,7 @@ def check_device(c: Config, saved: Values) -> None:
         build = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
         raise ValueError(
             f"--preset {c.preset} needs a GPU, and torch finds none. This torch ({torch.__version__}) {build}, and "
-            "`nvidia-smi` shows the newest CUDA that your driver supports. Install a build that fits, as in: "
-            "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu128\n"
+            f"`nvidia-smi` shows the newest CUDA that your driver supports. {runtime.OTHER_BUILD}\n"
             "With no GPU, use --preset cpu"
         )
 
@@ -63,6 +63,25 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
     checkpoints = min(storage.KEPT_CHECKPOINTS + 1, math.ceil(c.steps / c.save_every))
     needed = checkpoints * 12 * trained + 4 * (2 * policy + rm + (rm if not c.reward_model else 0))
     runtime.on_main(lambda: _check_disk(Path(c.out or "runs").absolute(), needed, is_own_folder=bool(c.out)))
+
+
+def try_a_full_step(run: Run) -> None:
+    """Run out of memory now, if a step would: train on completions of full length, beside all that a step holds."""
+    c, policy = run.config, run.policy
+    rm = models.parameter_count(str(c.reward_model or c.rm_base or c.policy)) if c.reward != "rule" else 0
+    trained = sum(p.numel() for p in policy.model.parameters() if p.requires_grad)
+    trained += rm if c.reward == "cooper" and not c.lora else 0
+    still_to_come = 8 * trained // runtime.world_size()  # bytes of AdamW's state, and then of an RM yet to be fitted
+    still_to_come += 0 if run.rm else rm * (policy.dtype.itemsize if c.lora else 4)
+    longest = max(run.problems, key=lambda problem: len(problem.question))
+    sample = grpo.Sample(policy.encode(longest.question, longest.system), [1] * c.max_new_tokens, advantage=1.0)
+    count = min(2 * math.ceil(c.micro_batch_tokens / c.max_new_tokens), c.prompts_per_step * c.group_size)
+    with runtime.failing_together():  # two micro-batches, since only the second has the gradients beside it
+        ballast = torch.empty(still_to_come, dtype=torch.uint8, device=runtime.device())
+        for outputs, tokens in policy.micro_batches([sample] * count, c.micro_batch_tokens):
+            policy.loss(outputs, tokens, grpo.Objective(beta=0)).loss.backward()
+        del ballast
+    policy.model.zero_grad()
 
 
 def _check_disk(out: Path, needed: int, is_own_folder: bool) -> None:
@@ -128,9 +147,11 @@ class Preflight:
             return
         result = check.measure(run.rm, list(dict.fromkeys(self.sample)), run.rule)
         runtime.say(f"the reward model, on completions of the starting policy:\n{result.describe()}")
-        if not result.can_tell:
+        if not (result.can_tell or result.is_useless):
             result = check.measure(run.rm, _some_of_each_label(run.rm_held_out + run.labelled), run.rule)
         if not result.is_useless:
+            if not result.can_tell:
+                runtime.say("warning: could not check the reward model, as too few completions are right or wrong")
             return
         if run.config.reward_model:
             remedy = "Train one with `verify_rm.py train`, or give this model as --rm-base to have the run fit it"

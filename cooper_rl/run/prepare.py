@@ -96,12 +96,14 @@ def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
         rm=None,
         assistant=_load_assistant(c, assistant_name, ref_policy) if assistant_name else None,
         held_out=inputs.to_evaluate(c, policy, rows["eval_data"]),
-        rm_held_out=rows["rm_eval_data"],
+        rm_held_out=rows["rm_eval_data"] or rows.get("rm_reserved", [])[: fitting.MOST_VALIDATION],
         labelled=rows["rm_data"],
         grader=grader,
     )
     if c.reward != "rule" and c.reward_model:
         fitting.add_reward_model(run, c.reward_model)
+    if runtime.device().type == "cuda" and not c.plain_update:  # on a CPU, the system would kill the process
+        preflight.try_a_full_step(run)
     _introduce(run)
     return run, rows
 
@@ -126,6 +128,8 @@ def _load_assistant(c: Config, name: str, ref_policy: FastModel | None) -> assis
     longest_reply = max(2 * c.max_new_tokens, 64)  # a rewrite is about as long as its positive
     if is_url(name):
         loaded = assistant.load(name, longest_reply + 2048)  # some servers reason although they are asked not to
+        if c.source_of_negatives == "assistant" and (tokens := c.max_prompt_tokens + 2 * c.max_new_tokens) > 4000:
+            loaded.check_context(tokens)  # type: ignore[attr-defined]
     else:
         shared = ref_policy if name == c.policy else None
         lm = shared or models.language_model(name, c.precision, c.sampler, frozen=True)
@@ -177,7 +181,7 @@ def _claim_folder(given: Config, run: Run, rows: inputs.Inputs, stack: ExitStack
 def _input_hashes(run: Run, rows: inputs.Inputs) -> dict[str, str]:
     c = run.config
     hashes = {"problems": storage.digest(run.problems), "policy": models.fingerprint(str(c.policy))}
-    hashes |= {name: storage.digest(part) for name, part in rows.items() if name != "data"}
+    hashes |= {name: storage.digest(part) for name, part in rows.items() if name.endswith("_data")}
     hashes["chat_template"] = storage.digest([run.policy.tokenizer.chat_template])
     if run.rm:
         hashes["reward_model"] = models.fingerprint(str(c.reward_model))

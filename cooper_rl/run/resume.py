@@ -127,7 +127,8 @@ class Record:
     def write(self, given: Config, hashes: Mapping[str, str], notes: Values) -> None:
         """Store the settings as they were given, with the code that is about to run."""
         last_step, done = _last_logged_step(self.out), steps_done(self.out)
-        start = {"started_in": [os.path.relpath(Path.cwd(), self.out.resolve()), str(Path.cwd())]}
+        here, out = Path.cwd(), self.out.resolve()
+        start = {"started_in": [os.path.relpath(here, out) if here.drive == out.drive else str(here), str(here)]}
         code = provenance.history(self.saved.get("code", []), done, given.steps)
         if done and code[-1]["from_step"] > done:
             runtime.say(f"note: the code has changed since step {done}; config.json records both versions")
