@@ -65,6 +65,8 @@ def check(reference: str | float, completion: str, question: str = "") -> Verdic
         equal = same_answer(expected, answer)
         if equal and compare.copies(question[-WINDOW:], expected, answer):
             raise Unsure("the answer only repeats the question")
+        if equal and _is_a_hundredth(expected, answer, completion[-WINDOW:], question[-WINDOW:]):
+            raise Unsure("as a percentage, the answer is a hundredth of the reference")
         if compare.is_open(question[-WINDOW:], expected, answer, equal):
             raise Unsure("the question asks for a form or an order, or leaves constants free")
         if equal is False and _is_also_stated(expected, completion[-WINDOW:]):
@@ -74,6 +76,14 @@ def check(reference: str | float, completion: str, question: str = "") -> Verdic
     if equal is None:
         return Verdict("undecided", answer, "the answer differs from the reference in form, unit or rounding")
     return Verdict("correct" if equal else "wrong", answer, f"it {'equals' if equal else 'is not'} the reference")
+
+
+def _is_a_hundredth(reference: str, answer: str, text: str, question: str) -> bool:
+    """35% answers 35, but 0.25% answers 1/4 only if the question asks for a percentage."""
+    number = re.match(r"0?\.\d+", answer)
+    is_percentage = number and re.search(rf"{re.escape(number[0])}[}}$ ]*\\?%", text)
+    is_asked_for = re.search(r"(?i)%|per ?cent", question + reference)
+    return bool(number and is_percentage and not is_asked_for and same_answer(reference, number[0]))
 
 
 def _is_also_stated(number: str, text: str) -> bool:
@@ -88,12 +98,16 @@ def verify(reference: str | float, completion: str, question: str = "") -> bool:
 
 
 def reference_answer(reference: str) -> str:
-    """The final answer if the reference is a worked solution, and else the reference itself."""
-    is_worked = re.search(r"\\(boxed|fbox|framebox)|####|[Aa]nswer|<SOLUTION>", reference)
-    try:
-        return final_answer(reference) if is_worked else reference
-    except Unsure:
+    """The final answer of a worked solution, and else the reference itself. A reference's boxes are trusted."""
+    if not re.search(r"\\(boxed|fbox|framebox)|####|[Aa]nswer|<SOLUTION>", reference):
         return reference
+    boxes: list[str] = []
+    with suppress(Unsure):
+        text = patterns.REASONING_ENDS.split(reference)[-1][-WINDOW:]
+        boxes = list(dict.fromkeys(each.answer for each in statements(text)[0] if text[each.start] == "\\"))
+        if len(boxes) != 1:  # several may be a list, or may correct each other
+            return final_answer(reference)
+    return ", ".join(boxes) or reference
 
 
 def readable(answer: str) -> bool:
@@ -245,11 +259,13 @@ def must_stand(text: str, statement: Statement) -> None:
         raise Unsure("the answer is one item of a list")
     if not is_json and patterns.SECOND_THOUGHTS.search(after):
         raise Unsure("the answer is followed by second thoughts")
-    conclusion = not is_json and patterns.CONCLUDES.search(after[-3 * CONTEXT :])
+    ending = "" if is_json else after[-3 * CONTEXT :]
+    conclusion = patterns.CONCLUDES.search(ending) or patterns.OBJECTS.search(ending)
     stated = {*patterns.NUMBER.findall(conclusion[1])} if conclusion else set()
     if stated and patterns.NUMBER.fullmatch(answer) and answer not in stated:
         raise Unsure("the text goes on to another conclusion")
-    if text[start] == "\\" and not box_stands_alone(before, after[:CONTEXT]):
+    is_a_part = patterns.BOX_IS_A_PART.search(f"{before}\0{after[:CONTEXT]}")
+    if text[start] == "\\" and (is_a_part or not box_stands_alone(before, after[:CONTEXT])):
         raise Unsure("the box is part of something else")
     if text[start] == "\\" and works_on_to_another_value(answer, after):
         raise Unsure("the box is in the working, and a later total differs")

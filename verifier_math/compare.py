@@ -41,7 +41,7 @@ def same_answer(reference: str, answer: str) -> bool | None:
         return None  # $5 is not 5 cents, 5% or €5
     reference, answer = align(normalise(reference), normalise(answer))
     spelling, other = (re.sub(r"(?<!\d) | (?!\d)", "", text) for text in (reference, answer))
-    if spelling == other and re.search(r"\w|\\", spelling):
+    if spelling == other and re.search(r"[\w\\()\[\]<>]", spelling):
         return True
     working, _, result = reading.join_thousands(answer).rpartition("=")
     if _ARITHMETIC.fullmatch(working) and _verdict_or_none(reference, result) is False:
@@ -292,4 +292,6 @@ def rounds_to(decimal: str, value: Any, least_digits: int) -> bool | None:
     endless = not value.is_Rational or 10**9 % value.q != 0
     if endless and places >= 2 and len(str(abs(digits))) >= least_digits and 2 * error <= 1:
         return True
+    if places >= 10 and len(str(abs(digits))) >= 15 and error * 10**12 <= abs(digits):
+        return value.is_Rational or None  # a float as Python prints it, with its errors: 0.30000000000000004
     return None if error < 1 else False

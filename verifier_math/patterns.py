@@ -64,9 +64,11 @@ STATES += rf"|(?:{_VERBS.replace(' ', '|')})(?:s|d|ed)?|total of|(?:equal|equiva
 SOFTENERS = r"(?: (?:about|approximately|exactly|just|only|simply|indeed|also|still|now|then|thus|therefore|us))*"
 # The end of the text before a box: "x =", "she pays", "a radius of", "So Frank answered"
 LEADS_TO_BOX = re.compile(
-    rf"(\A|[\n.?=:,;≈→⇒]|\\(approx|implies|[rR]ightarrow|Longrightarrow|to|equiv|therefore|in)|{STATES}{SOFTENERS}"
+    rf"(\A|[\n.?=:,;≈→⇒]|\\(approx|simeq|implies|[rR]ightarrow|Longrightarrow|to|equiv|therefore|in)|{STATES}{SOFTENERS}"
     r"|\b(so|thus|hence|therefore|and|or|of|in|at|to|by|as|for|on|with|after|namely|answer|option|choice|result"
     r"|the|an?|degree|radius|point|interval|vector|matrix|equation|\w+ing|[a-z]{3,}(?<!minus)s)"
+    r"|\b(has|have|with|of) (?!half|twice|minus)[a-z]+( (length|area))?"  # "has area"
+    r"|\b(find|see|get|know|have|follows|means|shows|conclude) that"
     r"|\b(so|thus|hence|therefore)\b[^.\n]*[a-z]{2})\Z",  # any word, in a sentence that concludes
     re.I,
 )
@@ -74,7 +76,18 @@ LEADS_TO_BOX = re.compile(
 OPENERS = r"(?:[ \t$*&`(]|\\[$(\[,; ]|\\(?:q?quad|displaystyle|text\w*\{|mathbf\{|begin\{[a-z*]+\})|\}|<answer>)*\Z"
 # What may follow a box, besides a plain word: the end, punctuation, "%", "(see above)", "\pmod 7", "m", "a year"
 MAY_FOLLOW_A_BOX = re.compile(
-    r"\Z|[.,;:%°≈\"。、।؟،<]|\((?![\d+-])|\\end|\\[pb]?mod|[mgs]\b|[a-z]-[a-z]{2}|a (year|month|week|day)"
+    r"\Z|[.,;:%°≈\"。、।؟،<]|\((?![\d+-])|\\end|\\[pb]?mod|[mgsNJWVKL]\b|[a-z]-[a-z]{2}|a (year|month|week|day)"
+)
+# The text around a box that holds only one of several answers, or only part of a quantity. \0 stands for the box.
+BOX_IS_A_PART = re.compile(
+    r"""
+      (?:\d|\b[A-J]|\d[ ](?:hours?|minutes?|feet|foot|pounds?|dollars?|years?)) \$?,?[ ]and[ $\\(]*\0  # 5 and [7]
+    | \b([a-z])[ ]?=[^=\n{}]{1,20}[ ](?:and|or)[ $\\(]*\1[ ]?=[ $]*\0                # x = -3 and x = [3]
+    | \b([a-z])[ ]?=[ $]*\0[ $\\),]*(?:and|or)[ $\\(]*\2[ ]?=[ ]?-?\d                # x = [4] and x = 9
+    | \0[ $\\)]*(?:[a-z]+[ ])?and[ ](?:a[ ](?:half|quarter|third)|\d+[ ](?:minute|second|inch|ounce|cent|month))
+    | \0\$?[ ]?:[ ]?\d+\b(?![ ]?[-+*/=a-z\\]) | \d[ ]?:\0                            # [2]:5
+    """,
+    re.X,
 )
 # A place or a time after the value: "(42 apples) in the basket"
 PLACE = re.compile(r",? (?:in|at|on|for|to|from|after|during|with|by|now|today|this|that)\b[A-Za-z ,'’]*\Z")
@@ -120,6 +133,8 @@ NOT_A_PLAIN_CLAIM = re.compile(
 OR = re.compile(r"\W*or\b\D*")
 # A last sentence that draws a conclusion: ". So she has 43."
 CONCLUDES = re.compile(r"(?:[.!]\s|\n)\W*(?:so|therefore|thus|hence)\b([^\n]*)\Z", re.I)
+# A last sentence that objects, and ends in a value: "However, with the fee it is 46."
+OBJECTS = re.compile(r"(?:\b(?:However|But)\b|\bdoes(?: not|n't) match\b)([^\n]*\d(?: [a-z]+)?)\W*\Z")
 # Working that only tests the answer: "Check: 42 - 30 = 12"
 CHECK = re.compile(r"\b(check|verif)\w*", re.I)
 

@@ -23,7 +23,8 @@ USUAL_NAMES = {
     "question": """question problem problem_statement prompt query instruction input messages questions
         problems""".split(),
     "reference": """reference_answer final_answer ground_truth reward_model correct_answer correct_option answerkey
-        answer_key gold_answer expected_answer gt expected answer answers target gold reference solution solutions""".split(),
+        answer_key gold_answer expected_answer gt expected answer answers target gold reference solution
+        solutions""".split(),
     "completion": "completion response output".split(),
     "label": "label gold_correct correct is_correct".split(),
 }

@@ -133,7 +133,7 @@ class RunLog:
             self.save_checkpoint()
 
     def save_finished_steps(self) -> None:
-        """After an early end. If the policy was already updated within the next step, there is no whole step to save."""
+        """After an early end. If the policy was already updated in the next step, there is no whole step to save."""
         counts = self.run.optimizers["policy"].counts
         is_whole = counts["updates"] + counts["skipped"] == self.step * self.config.updates_per_rollout
         if self.step and is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():
