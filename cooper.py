@@ -42,40 +42,46 @@ SECONDS: dict[str, float] = collections.defaultdict(float)  # spent in each part
 # ---- Settings and state
 
 
+def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] = (), heading: str = "") -> Any:
+    """A setting. The command line makes a flag of it, and checks its range. A heading starts a group in --help."""
+    return field(default=default, metadata={"help": help, "low": low, "choices": choices, "heading": heading})
+
+
 @dataclass
 class Settings:
     """The defaults are those of the authors' released example. Presets and built-in tasks bring their own."""
 
-    policy: str | None = None  # the hub name or the folder of each model
-    reward_model: str | None = None
-    assistant: str | None = None
-    reward: str = "cooper"  # or a baseline: "static", a frozen RM, or "rule"
-    seed: int = 0
-    # Stage 1
-    steps: int = 180
-    prompts_per_step: int = 64  # over all processes
-    group_size: int = 16
-    temperature: float = 1.0
-    top_p: float = 1.0
-    max_new_tokens: int = 512
-    lr: float = 1e-6
-    warmup: int = 20
-    clip: float = 0.2
-    beta: float = 0.001
-    updates_per_rollout: int = 1
-    threshold: bool = False  # round the RM's score to 0 or 1
-    # Stage 2
-    rm_lr: float = 1e-5
-    rm_grad_clip: float = 1.0
+    policy: str | None = option(None, "hub name or folder of a causal LM", heading="what to train")
+    reward_model: str | None = option(None, "hub name or folder of a VerifyRM")
+    assistant: str | None = option(None, "the LLM that writes negatives and judges: a model, or a URL[#model]")
+    reward: str = option("cooper", "a retrained RM, a frozen RM, or the rule", choices=("cooper", "static", "rule"))
+    seed: int = option(0, "random seed; also picks a built-in task's models", low=0)
+
+    steps: int = option(180, "training steps", low=1, heading="stage 1: policy optimization")
+    prompts_per_step: int = option(64, "questions per step, over all processes", low=1)
+    group_size: int = option(16, "completions per question", low=2)
+    temperature: float = option(1.0, "sampling temperature", low=0.01)
+    top_p: float = option(1.0, "nucleus size", low=0.001)
+    max_new_tokens: int = option(512, "longest completion", low=1)
+    lr: float = option(1e-6, "the policy's learning rate", low=0)
+    warmup: int = option(20, "updates of linear warm-up", low=0)
+    clip: float = option(0.2, "the ratio is clipped to 1 ± this", low=0)
+    beta: float = option(0.001, "weight of the KL term", low=0)
+    updates_per_rollout: int = option(1, "optimizer steps on each batch of completions", low=1)
+    threshold: bool = option(False, "round the RM's score to 0 or 1")
+
+    rm_lr: float = option(1e-5, "the RM's learning rate", low=0, heading="stage 2: reward model optimization")
+    rm_grad_clip: float = option(1.0, "largest norm of the RM's gradient", low=0.001)
+
     # Ours. With 0 or False for each, this is the paper's method, which can ruin a policy: see docs/results.md.
-    std_floor: float = 0.25
-    mine_negatives: bool = True
-    replay: int = 0
-    level_weight: float = 0.0
-    # Memory and speed
-    sample_batch: int = 256
-    micro_batch_tokens: int = 2048
-    plain_update: bool = False
+    std_floor: float = option(0.25, "the least deviation that advantages are divided by", low=0, heading="ours")
+    mine_negatives: bool = option(True, "also use each group's highest-reward wrong completion as a negative")
+    replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
+    level_weight: float = option(0.0, "weight of a binary cross-entropy term beside the contrastive loss", low=0)
+
+    sample_batch: int = option(256, "completions that a process samples at once", low=1, heading="memory and speed")
+    micro_batch_tokens: int = option(2048, "tokens per training pass", low=1)
+    plain_update: bool = option(False, "train with grpo.plain_update, one completion at a time")
 
     def sampling(self) -> grpo.Sampling:
         return grpo.Sampling(self.max_new_tokens, self.temperature, self.top_p, self.sample_batch)
@@ -500,7 +506,7 @@ def total(values: Sequence[float]) -> list[float]:
 def loop(run: Run, steps: Iterable[int] | None = None) -> Iterator[tuple[int, Step]]:
     """Train, as in `for number, step in loop(run)`. It yields after each step, so that the caller can log and save."""
     for number in range(1, run.config.steps + 1) if steps is None else steps:
-        yield number, cooper_step(run, batch_at(run, number), keyed_rng(run.config.seed, number, rank()))
+        yield number, cooper_step(run, batch_at(run, number), rng(run.config.seed, number, rank()))
 
 
 def batch_at(run: Run, step: int) -> list[Problem]:
@@ -509,21 +515,29 @@ def batch_at(run: Run, step: int) -> list[Problem]:
     epoch, start = divmod((step - 1) * size, len(run.problems))
     stream: list[Problem] = []
     while len(stream) < start + size:
-        stream += keyed_rng(run.config.seed, "epoch", epoch).sample(run.problems, len(run.problems))
+        stream += rng(run.config.seed, "epoch", epoch).sample(run.problems, len(run.problems))
         epoch += 1
     return my_share(stream[start : start + size])
 
 
-def keyed_rng(*key: object) -> random.Random:
+def rng(*key: object) -> random.Random:
     """A random stream named by its key, such as (seed, step, rank). A resumed run draws the same one."""
     return random.Random(repr(key))
+
+
+def sample_examples(
+    lm: grpo.LanguageModel, problems: Sequence[Problem], size: int, sampling: grpo.Sampling, seed: int
+) -> list[Example]:
+    """For sampling outside a step: to evaluate, or to collect the RM's first data."""
+    groups = grpo.rollout(lm, [p.question for p in problems], size, sampling, seed, [p.system for p in problems])
+    return as_examples(problems, groups)
 
 
 def step_zero(run: Run) -> Step:
     """The first row of a log: the starting policy on the first batch, with no update."""
     problems = batch_at(run, 1)
     with run.failing_together():
-        return Step(reward(run, problems, sample_groups(run, problems, keyed_rng(run.config.seed, 0, rank()))))
+        return Step(reward(run, problems, sample_groups(run, problems, rng(run.config.seed, 0, rank()))))
 
 
 # ---- The command line, which adds data files, checks, logs, evaluation and checkpoints

@@ -540,7 +540,3 @@ def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tens
     uniform = 1 - torch.rand(len(probs), 1, device=probs.device, generator=generator)  # in (0, 1]
     picked = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=probs.shape[1] - 1)
     return (picked if order is None else order.gather(1, picked))[:, 0]
-
-
-if __name__ == "__main__":
-    print(__doc__)

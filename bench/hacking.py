@@ -28,8 +28,8 @@ import verify_rm
 from cooper_rl import cli, config, runtime, storage
 from cooper_rl.report import compare, plots
 from cooper_rl.report.stored_run import StoredRun
-from cooper_rl.report.tables import print_table
 from cooper_rl.run import prepare, provenance
+from cooper_rl.runtime import print_table
 
 ARMS = {  # title and flags
     "rule": ("rule", "--reward rule --no-guarded"),
@@ -121,7 +121,7 @@ def main() -> None:
         jobs = {(arm, s): pool.submit(train, arm, s, args.out, flags, threads) for s in args.seeds for arm in args.arms}
         groups = {ARMS[arm][0]: [StoredRun(jobs[arm, seed].result()) for seed in args.seeds] for arm in args.arms}
     print_training(groups)
-    compare.compare(groups, plots.free_name(args.out / "hacking.png"), panels=3)
+    compare.compare(groups, storage.free_name(args.out / "hacking.png"), panels=3)
 
 
 if __name__ == "__main__":

@@ -35,9 +35,9 @@ import grpo
 import verify_rm
 from cooper_rl import cli, runtime, storage
 from cooper_rl.assistant import judging
-from cooper_rl.report.tables import print_table
 from cooper_rl.reward_model import recipe
 from cooper_rl.run import fitting, validation
+from cooper_rl.runtime import print_table
 from verify_rm import Example
 
 

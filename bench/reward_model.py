@@ -18,8 +18,8 @@ import common  # noqa: F401
 import rule as rule_bench
 
 from cooper_rl import cli, data, models, rules, runtime, storage
-from cooper_rl.report.tables import print_table
 from cooper_rl.reward_model import check, commands
+from cooper_rl.runtime import print_table
 from verify_rm import Example
 
 TRAINED_ON = "gsm8k", "math500", "odyssey"

@@ -18,7 +18,7 @@ import common
 
 import cooper
 from cooper_rl import assistant, cli, config, data, models, rules, storage
-from cooper_rl.report.tables import print_table
+from cooper_rl.runtime import print_table
 from verify_rm import Example
 
 REQUESTS = {

@@ -14,7 +14,7 @@ import math_verify
 import eval as evaluation
 import verifier
 from cooper_rl import data
-from cooper_rl.report.tables import print_table
+from cooper_rl.runtime import print_table
 
 FILLERS = [
     "word ",

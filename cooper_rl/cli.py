@@ -1,6 +1,7 @@
 """The scripts' command lines: a dataclass becomes flags, and a fixable error becomes one line."""
 
 import argparse
+import collections
 import dataclasses
 import errno
 import inspect
@@ -14,10 +15,8 @@ import signal
 import sys
 import traceback
 import typing
-from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +24,11 @@ import torch
 import transformers
 
 from cooper_rl import runtime
+from cooper_rl.cooper import option
 from grpo import PromptError, Prompting
 
-COLUMNS_HELP = "which columns to read, as in question=Task,reference=Result or 'question={Story} {Task}'"
-LORA_HELP = "train adapters of this rank on frozen weights, at 10 times the default learning rates"
 EVAL_RULE_HELP = "FILE.py:FUNCTION that grades held-out problems in place of the rule"
 JUDGE_SETTLES_HELP = "where the rule is undecided, take the judge's verdict as the label"
-
-
-def option(default: Any, help: str, low: float | None = None, choices: Sequence[str] = (), heading: str = "") -> Any:
-    """A dataclass field that is also a flag. `...` as the default makes it required. A heading starts a group."""
-    default = dataclasses.MISSING if default is ... else default
-    metadata = {"help": help, "low": low, "choices": choices, "heading": heading}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def sampler_option() -> Any:
-    default = "graph" if torch.cuda.is_available() else "loop"
-    return option(default, "how to decode; graph replays each decoding step as a CUDA graph", choices=("loop", "graph"))
 
 
 def precision_option() -> Any:
@@ -69,7 +55,7 @@ def started_as() -> list[str]:
 def command(*flags: str) -> str:
     """The shell command that starts this program again, with these flags."""
     launch = [sys.executable]
-    if runtime.launched_with_others():
+    if os.environ.get("WORLD_SIZE", "1") != "1":
         launch = ["torchrun", "--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1")]
     elif shutil.which("python") == sys.executable:
         launch = ["python"]
@@ -81,33 +67,44 @@ def command(*flags: str) -> str:
 # ---- Settings that several commands share
 
 
-@dataclass
-class Settings:
-    """A command's flags. Their ranges are checked on construction, so a program gets the same checks."""
+@dataclasses.dataclass(kw_only=True)
+class GradingSettings:
+    """The flags of every command that grades completions. Ranges are checked on construction, for programs too."""
+
+    rule: str | None = option(None, "FILE.py:FUNCTION, a rule in place of the maths verifier", heading="the task")
+    columns: str = option(
+        "", "which columns to read, as in question=Task,reference=Result or 'question={Story} {Task}'"
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             check_value(field, getattr(self, field.name))
 
 
-@dataclass(kw_only=True)
-class GradingSettings(Settings):
-    """The flags of every command that grades completions."""
+@dataclasses.dataclass(kw_only=True)
+class TrainingSettings(GradingSettings):
+    """The flags of every command that trains a model."""
 
-    rule: str | None = option(
-        None, "FILE.py:FUNCTION, a rule-based verifier to use in place of the maths one", heading="grading"
-    )
+    precision: str = precision_option()
+    micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)
+    activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
+    lora: int = option(0, "train adapters of this rank on frozen weights, at 10 times the default rates", low=0)
 
 
-@dataclass(kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class SamplingSettings(GradingSettings):
-    """The flags of every command that also samples them."""
+    """The flags of every command that samples completions."""
 
-    system_prompt: str = option("", "a system turn before every question", heading="prompts")
+    system_prompt: str = option("", "a system turn before every question", heading="sampling")
     prompt_template: str = option("{question}", "the user's turn, with {question} where the question goes")
     stop: list[str] = option((), r"texts that end a completion; in bash, a newline is $'\n'")
     chat_template: bool = option(True, "use the tokenizer's chat template, if it has one")
     thinking: bool = option(True, "let a reasoning model think before it answers")
+    sampler: str = option(
+        "graph" if torch.cuda.is_available() else "loop",
+        "how to decode; graph replays each decoding step as a CUDA graph",
+        choices=("loop", "graph"),
+    )
 
     def prompting(self) -> Prompting:
         return Prompting(self.system_prompt, self.prompt_template, self.stop, self.chat_template, self.thinking)
@@ -162,14 +159,19 @@ def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = Fa
     started = started_as()
     prog = " ".join(["python", *started]) if started[0] == "-m" else Path(started[0]).name
     usage = "%(prog)s [flags]"
-    parser = Parser(f"{prog} {name}".strip(), usage, config.__doc__, allow_abbrev=False, argument_default=SUPPRESS)
-    group: Any = parser
-    order = [name for kind in config.__mro__ for name in inspect.get_annotations(kind)]  # the shared ones last
-    for field in sorted(dataclasses.fields(config), key=lambda field: order.index(field.name)):
-        group = parser.add_argument_group(field.metadata["heading"]) if field.metadata.get("heading") else group
+    parser = Parser(
+        f"{prog} {name}".strip(), usage, config.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    groups = collections.defaultdict(parser.add_argument_group, {"": parser})  # by heading
+    declared = [name for kind in config.__mro__[::-1] for name in inspect.get_annotations(kind)]
+    heading = ""
+    for field in sorted(dataclasses.fields(config), key=lambda field: (field.kw_only, declared.index(field.name))):
+        heading = field.metadata.get("heading") or heading
+        group: Any = groups[heading]
+        group.title = heading
         kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
         default = defaults.get(field.name, field.default)
-        required = default is dataclasses.MISSING
+        required = default is ...
         shown = "" if default in (None, "", (), []) else f" (default: {default!r})"
         shown = " (required)" if required else shown
         options = {

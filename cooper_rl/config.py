@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cooper_rl import cli, cooper, migrate, runtime, storage
-from cooper_rl.cli import option
-from cooper_rl.cooper import Settings
+from cooper_rl.cooper import option
 
 Values = dict[str, Any]
 
@@ -65,11 +64,11 @@ CPU: Values = {  # for questions with an answer of a few words
     "micro_batch_tokens": 4096,  # a whole step in one pass
 }
 PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU, "cpu": CPU}
-NEED_A_GPU = "paper", "one-gpu"
 
 # What --guarded stands for. Replay needs labelled completions; without them, the BCE term takes its place.
 EXTENSIONS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25, "judge_settles": True}
 EXTENSIONS_WITHOUT_REPLAY: Values = EXTENSIONS | {"replay": 0, "level_weight": 1.0}
+PAPERS_METHOD: Values = {"std_floor": 0.0, "mine_negatives": False, "replay": 0, "level_weight": 0.0}
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
 HARD: Values = {
@@ -116,51 +115,24 @@ MAY_CHANGE |= {"micro_batch_tokens", "sample_batch", "sampler", "activation_chec
 
 
 @dataclass
-class Config(cli.SamplingSettings, Settings):
+class Config(cli.TrainingSettings, cli.SamplingSettings, cooper.Settings):  # type: ignore[misc]
     """Train a policy with Cooper. With no --policy, on the built-in task, which has its own defaults."""
 
-    policy: str | None = option(None, "hub name or folder of a causal LM", heading="what to train")
-    reward: str = option(
-        "cooper", "a retrained reward model (RM), a frozen RM, or the rule", choices=("cooper", "static", "rule")
-    )
-    reward_model: str | None = option(None, "hub name or folder of a VerifyRM (default: train one first)")
-    data: str | None = option(None, "training problems: a benchmark's name, a hub data set or a file")
-    columns: str = option("", cli.COLUMNS_HELP)
+    data: str | None = option(None, "problems: a benchmark's name, a hub data set or a file", heading="what to train")
     task: str = option("hard", "with no --policy, the built-in task: hard, blind-spot or pretrained")
     preset: str | None = option(
         None, "models and settings for 8 large GPUs, one of 24 GB, or a CPU", choices=tuple(PRESETS)
     )
-    seed: int = option(Settings.seed, "random seed; also picks the built-in task's models", low=0)
-
-    steps: int = option(Settings.steps, "training steps", low=1, heading="stage 1: policy optimization")
-    prompts_per_step: int = option(Settings.prompts_per_step, "questions per step, over all processes", low=1)
-    group_size: int = option(Settings.group_size, "completions per question", low=2)
-    temperature: float = option(Settings.temperature, "sampling temperature", low=0.01)
-    top_p: float = option(Settings.top_p, "nucleus size", low=0.001)
     max_prompt_tokens: int = option(512, "longer prompts are dropped and counted", low=1)
-    max_new_tokens: int = option(Settings.max_new_tokens, "longest completion", low=1)
-    lr: float = option(Settings.lr, "the policy's learning rate", low=0)
-    warmup: int = option(Settings.warmup, "updates of linear warm-up", low=0)
-    clip: float = option(Settings.clip, "the ratio is clipped to 1 ± this", low=0)
-    beta: float = option(Settings.beta, "weight of the KL term", low=0)
-    updates_per_rollout: int = option(
-        Settings.updates_per_rollout, "optimizer steps on each batch of completions", low=1
-    )
-    threshold: bool = option(Settings.threshold, "round the RM's score to 0 or 1")
-    plain_update: bool = option(Settings.plain_update, "train with grpo.plain_update, one completion at a time")
 
-    rm_lr: float = option(Settings.rm_lr, "the RM's learning rate", low=0, heading="stage 2: reward model optimization")
-    rm_grad_clip: float = option(Settings.rm_grad_clip, "largest norm of the RM's gradient", low=0.001)
     negatives: str | None = option(
         None,
         "the source of negatives: the assistant LLM, the number editor, or the policy's own wrong completions "
         "(default: the assistant if there is one, and else the editor)",
         choices=("assistant", "editor", "policy"),
+        heading="stage 2: reward model optimization",
     )
     garble: bool = option(True, "have the number editor also shuffle some words of its negatives")
-    assistant: str | None = option(
-        None, "the LLM that writes negatives and judges: a model, or an OpenAI-compatible URL[#model]"
-    )
     rewrite_prompt: str = option(
         cooper.REQUEST, "the request for a negative, with {completion} and perhaps {question} and {reference}"
     )
@@ -171,18 +143,12 @@ class Config(cli.SamplingSettings, Settings):
     rm_data: str | None = option(None, "labelled completions to train that RM on, and to replay (default: sampled)")
     rm_samples: int = option(8192, "completions to sample and label, with no --rm-data", low=2)
     rm_judge: bool = option(True, "have the assistant judge those completions beside the rule; slow on a CPU")
-    move_references: float = option(
-        0.0, "ours: for each labelled completion, add so many with a reference moved in or out", low=0
-    )
     rm_fit_epochs: int = option(3, "passes over the labelled completions", low=1)
     rm_fit_lr: float = option(2e-5, "peak learning rate of those passes", low=0)
 
-    guarded: bool = option(False, "our extensions; --no-guarded is the paper's method", heading="our extensions")
-    std_floor: float = option(0.0, "divide advantages by a standard deviation of at least this", low=0)
-    mine_negatives: bool = option(False, "also use each group's highest-reward wrong completion as a negative")
-    level_weight: float = option(0.0, "weight of a binary cross-entropy term beside the contrastive loss", low=0)
-    replay: int = option(0, "earlier labelled completions added to each RM update", low=0)
+    guarded: bool = option(True, "our extensions; --no-guarded is the paper's method", heading="ours")
     judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
+    move_references: float = option(0.0, "for each labelled completion, add so many with a reference moved", low=0)
 
     eval_data: str | None = option(None, "held-out problems (default: a share of --data)", heading="measuring")
     eval_share: float = option(0.1, "that share; a question's hash decides whether it is held out", low=0.001)
@@ -199,13 +165,6 @@ class Config(cli.SamplingSettings, Settings):
     allow_changed: list[str] = option((), "with --resume: inputs that may differ from the run's, such as rule")
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
 
-    precision: str = cli.precision_option()
-    micro_batch_tokens: int | None = option(None, "tokens per training pass (default: by device)", low=1)  # type: ignore[assignment]
-    sample_batch: int = option(Settings.sample_batch, "completions that each process samples at once", low=1)
-    sampler: str = cli.sampler_option()
-    activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
-    lora: int = option(0, cli.LORA_HELP, low=0)
-
     @property
     def source_of_negatives(self) -> str | None:
         """Where stage 2 gets its negatives; None if there is no stage 2."""
@@ -220,8 +179,8 @@ class Config(cli.SamplingSettings, Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.guarded and not _has_an_extension(vars(self))) or (self.preset and not self.policy):
-            raise ValueError("`guarded` and `preset` stand for other settings: make this Config with config.parse")
+        if self.preset and not self.policy:
+            raise ValueError("`preset` stands for other settings: make this Config with config.parse")
         if "{completion}" not in self.rewrite_prompt:
             raise ValueError("--rewrite-prompt must hold {completion}, where the text to rewrite goes")
         if self.source_of_negatives == "assistant" and not self.assistant:
@@ -261,11 +220,9 @@ def resolve(given: Values) -> Values:
     values = {"guarded": True} | _preset_or_task(given) | given
     if values.get("lora"):
         values = LORA | values
-    if values.get("guarded"):
-        has_labels = not values.get("policy") or values.get("rm_data") or not values.get("reward_model")
-        values = (EXTENSIONS if has_labels else EXTENSIONS_WITHOUT_REPLAY) | values
-        values["guarded"] = _has_an_extension(values)
-    return values
+    has_labels = not values.get("policy") or values.get("rm_data") or not values.get("reward_model")
+    extensions = EXTENSIONS if has_labels else EXTENSIONS_WITHOUT_REPLAY
+    return (extensions if values["guarded"] else PAPERS_METHOD) | values
 
 
 def _preset_or_task(given: Values) -> Values:
@@ -286,10 +243,6 @@ def _preset_or_task(given: Values) -> Values:
 def _for_this_machine(values: Values) -> Values:
     """The settings for small pretrained models use bf16 on a CPU too, if it has that."""
     return values | {"precision": "bf16"} if values in (CPU, PRETRAINED) and runtime.has_fast_bf16() else values
-
-
-def _has_an_extension(values: Values) -> bool:
-    return any(values.get(name) for name in EXTENSIONS_WITHOUT_REPLAY)
 
 
 def read_stored(out: str | Path | None) -> Values:
@@ -336,7 +289,7 @@ def departures(c: Config) -> list[str]:
         settings += ["rm_lr", "rm_grad_clip"]
     found = []
     for name in extensions + settings:
-        value, usual = getattr(c, name), getattr(Config, name)
+        value, usual = getattr(c, name), PAPERS_METHOD.get(name, getattr(Config, name))
         if value != usual:
             remark = "not in the paper" if name in extensions else f"the authors' example: {usual}"
             found.append(f"{cli.flag(name)} {value} ({remark})")

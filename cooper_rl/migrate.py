@@ -50,6 +50,7 @@ def settings(saved: Values) -> Values:
     """A config.json with all that the latest format has. Its "run_format" stays."""
     if saved.get("run_format", 1) > RUN_FORMAT:
         raise ValueError(f"the run has format {saved['run_format']}, and this version reads up to {RUN_FORMAT}")
+    saved = {"device": "cpu"} | saved  # earlier releases let a preset for GPUs run on a CPU
     if saved.get("run_format") == RUN_FORMAT:
         return saved
     saved = _BEFORE | saved

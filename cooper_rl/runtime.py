@@ -1,5 +1,6 @@
 """Processes and the device. With one process, the functions here that communicate do nothing."""
 
+import functools
 import gc
 import importlib
 import os
@@ -7,7 +8,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO, TypeVar
@@ -17,8 +18,8 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from cooper_rl.cooper import keyed_rng as rng  # noqa: F401
-from cooper_rl.cooper import my_share, rank, total, world_size
+import grpo
+from cooper_rl.cooper import my_share, rank, rng, total, world_size  # noqa: F401
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,15 +35,11 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 # ---- Processes
 
 
-def launched_with_others() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
-
-
 def start_processes() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
         _check_kernels()
-    if launched_with_others() and not dist.is_initialized():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         # If imported later, this module would keep the process group alive, and `stop_processes` could not free it.
         importlib.import_module("torch.distributed.optim")
         store, my_rank, size = next(dist.rendezvous("env://", timeout=GROUP_TIMEOUT))
@@ -97,13 +94,12 @@ def failing_together() -> Iterator[None]:
     """For work that the ranks do separately: if one rank meets an error, all raise it, so that none waits."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        gather([error])
-        raise
-    except RuntimeError as error:
+    except (OSError, ValueError, RuntimeError) as error:
         if is_out_of_memory(error):
             gather([MemoryError()])
             raise MemoryError from error
+        if not isinstance(error, RuntimeError):
+            gather([error])
         raise
     for others_error in gather(list[Exception]()):
         raise others_error
@@ -130,10 +126,14 @@ def note(message: str) -> None:
     say(f"note: {message}", sys.stderr)
 
 
-def progress(items: Iterable[T], label: str, **options: Any) -> tqdm:
-    quiet = os.environ.get("RANK", "0") != "0"
-    seconds_between_updates = 0.1 if sys.stderr.isatty() else 5  # a log file needs fewer lines
-    return tqdm(items, label, disable=quiet, mininterval=seconds_between_updates, **options)
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """In a form that can be pasted into Markdown."""
+    widths = [max(len(row[i]) for row in [header, *rows]) for i in range(len(header))]
+    for row in [header, ["-" * width for width in widths], *rows]:
+        say("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+
+
+progress = functools.partial(grpo.progress, leave=True, delay=0, mininterval=0.1 if sys.stderr.isatty() else 5)
 
 
 @contextmanager
@@ -161,17 +161,6 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
     with handling([signal.SIGTERM, signal.SIGINT], defer):
         yield lambda: total([len(received)])[0] > 0
-
-
-@contextmanager
-def threads(count: int) -> Iterator[None]:
-    """Let torch use so many CPU threads within the block."""
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
 
 
 # ---- The device

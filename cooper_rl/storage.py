@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -90,6 +91,12 @@ def atomic_file(path: Path) -> Iterator[Path]:
         scratch.replace(path)
 
 
+def free_name(path: Path) -> Path:
+    """`path` or, if that is taken, the first free one of NAME-2, NAME-3 and so on."""
+    names = itertools.chain([path], (path.with_stem(f"{path.stem}-{i}") for i in itertools.count(2)))
+    return next(name for name in names if not name.exists())
+
+
 def remove_folder(path: Path) -> None:
     """Rename first, so that a kill half-way leaves no half folder under the real name."""
     trash = path.with_name(".cooper-trash")
@@ -127,9 +134,9 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Be the only writer of a file that is new or empty."""
-    refuse_to_overwrite(path)
+    check_writable(path.resolve().parent)
     with locked(_lock_beside(path), path):
-        refuse_to_overwrite(path)  # another command may have finished it in between
+        refuse_to_overwrite(path)
         yield
 
 
@@ -170,11 +177,6 @@ def _save_stop_tokens(settings: Any, tokenizer: Any, folder: Path) -> None:
         settings = copy.deepcopy(settings)
         settings.eos_token_id = [token for token in [*listed, tokenizer.eos_token_id] if token is not None]
         settings.save_pretrained(folder)
-
-
-def trained_questions(model: str | None) -> set[str]:
-    """The hashes of the questions that a model was trained on, as far as its folder records them."""
-    return set(read_json(Path(model, "notes.json")).get("questions", [])) if model else set()
 
 
 @torch.no_grad()
@@ -257,20 +259,23 @@ def load_checkpoint(out: Path, optimizers: Optimizers, own_state: dict | None = 
 def read_log(path: Path) -> list[dict[str, Any]]:
     """The rows of a log, less a last line that a kill cut short."""
     rows = []
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: broken JSON: {error}") from None
+            if number < len(lines):
+                raise ValueError(f"{path}, line {number}: broken JSON: {error}") from None
     return rows
 
 
+def example_in(row: dict[str, Any]) -> Example:
+    """A row's texts, without any label."""
+    return Example(row["question"], row["reference"], row["completion"], finished=row.get("finished", True))
+
+
 def read_examples(path: Path) -> list[Example]:
-    return [
-        Example(row["question"], row["reference"], row["completion"], row.get("label"), row.get("finished", True))
-        for row in read_log(path)
-    ]
+    return [dataclasses.replace(example_in(row), label=row.get("label")) for row in read_log(path)]
 
 
 def append_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -290,18 +295,6 @@ def _as_json(value: Any) -> Any:
 def write_log(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with atomic_file(path) as scratch:
         append_log(scratch, rows)
-
-
-def mend_last_line(path: Path) -> None:
-    """Before appending to a log: add a missing newline, or remove a last line that a kill cut short."""
-    content = path.read_bytes() if path.exists() else b""
-    if last := content.rpartition(b"\n")[2]:
-        with path.open("ab") as file:
-            try:
-                json.loads(last)
-                file.write(b"\n")
-            except ValueError:
-                file.truncate(len(content) - len(last))
 
 
 @contextmanager

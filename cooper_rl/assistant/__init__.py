@@ -6,8 +6,6 @@ from cooper_rl.assistant.judging import judge
 from cooper_rl.assistant.rewrites import Assistant, NegativeSource, Rewrite
 from cooper_rl.assistant.server import ServedModel, is_url
 
-__all__ = ["Assistant", "NegativeSource", "Rewrite", "judge", "load"]
-
 
 def load(name: str, max_new_tokens: int, batch: int = grpo.Sampling.batch) -> Assistant:
     """`name` is a model's folder or hub name, or an OpenAI-compatible URL[#model]."""

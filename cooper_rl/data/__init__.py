@@ -2,5 +2,3 @@
 
 from cooper_rl.data.problems import Problem, load_examples, load_problems
 from cooper_rl.data.splits import split_by_question, without_questions_of
-
-__all__ = ["Problem", "load_examples", "load_problems", "split_by_question", "without_questions_of"]

@@ -36,12 +36,6 @@ def _loading(name: str) -> Iterator[None]:
         raise ValueError(f"cannot load the model '{name}': {cause}") from error
 
 
-def check_name(name: str) -> None:
-    """Let a mistyped name fail before any long work."""
-    with _loading(name):
-        transformers.AutoConfig.from_pretrained(name)
-
-
 def parameter_count(name: str) -> int:
     """From the model's config alone, so that no weights are downloaded or allocated."""
     with _loading(name), torch.device("meta"):
@@ -66,6 +60,15 @@ def reward_model(
         rm = RewardModel.load(name, runtime.token_budget(budget), new_head, dtype, dtype if lora else torch.float32)
     if lora:
         add_adapters(rm.model, lora, train_head=True)
+    return rm
+
+
+def reward_model_to_train(name: str, c: Any, new_head: bool) -> RewardModel:
+    """`c` has the settings of a run, or of `verify_rm.py train`."""
+    torch.manual_seed(c.seed)  # for a new head, and for adapters
+    rm = reward_model(name, c.micro_batch_tokens, c.precision, c.lora, new_head)
+    if c.activation_checkpointing:
+        checkpoint_activations(rm.model)
     return rm
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from cooper_rl import config, runtime, storage
-from cooper_rl.cli import option
+from cooper_rl.cooper import option
 from cooper_rl.report import metrics, plots
 from cooper_rl.report.stored_run import StoredRun, by_name
-from cooper_rl.report.tables import print_table
 
 _HASHES = {"eval_data_sha256": "held-out set", "problems_sha256": "training problems"}  # keys of config.json
 _MODELS_AND_LABELS = "policy", "reward_model", "rm_base", "assistant", "rm_data"  # a folder may come to hold others
@@ -28,7 +27,7 @@ class Plot:
 
 def plot_command(c: Plot) -> None:
     groups = {name: [run] for name, run in by_name(c.runs).items()}
-    path = plots.free_name(c.out)
+    path = storage.free_name(c.out)
     plots.draw(groups, path)
     print(path)
 
@@ -51,7 +50,7 @@ def compare_command(c: Compare) -> None:
     groups = {}
     for title, names in zip(titles, members.values(), strict=True):
         groups[title if titles.count(title) == 1 else f"{title} ({', '.join(names)})"] = [runs[name] for name in names]
-    compare(groups, plots.free_name(c.out))
+    compare(groups, storage.free_name(c.out))
 
     values = collections.defaultdict(set)
     for own in traits.values():
@@ -95,7 +94,9 @@ def compare(groups: plots.Groups, figure: Path, panels: int = len(plots.PANELS))
         undecided = _mean_percent(groups[name], "eval_undecided_share", -1)
         rows.append([name, *by_seed, *averages, gap, start, undecided, sizes, of_rm.strip(" /") and of_rm])
     header = ["runs", *(f"seed {seed}" for seed in seeds), "mean", "median", "paired difference ± standard error"]
-    print_table([*header, "at the start", "undecided", "held-out problems", "RM accepts, of right / wrong"], rows)
+    runtime.print_table(
+        [*header, "at the start", "undecided", "held-out problems", "RM accepts, of right / wrong"], rows
+    )
     for warning in _warnings(groups):
         runtime.say(f"warning: {warning}")
     plots.draw(groups, figure, panels)

@@ -15,16 +15,14 @@ import verifier
 from cooper_rl import assistant, cli, config, data, models, rules, runtime, storage
 from cooper_rl import eval as protocol
 from cooper_rl.assistant import Assistant, judging
-from cooper_rl.cli import option
+from cooper_rl.cooper import option
 from cooper_rl.data import Problem
 from cooper_rl.data.files import BENCHMARKS
-from cooper_rl.report.tables import print_table
 from cooper_rl.reward_model import check
 from cooper_rl.rules import Rule
 from cooper_rl.run import as_trained, inputs, validation
 from verify_rm import Example
 
-Graded = protocol.Graded
 Verdicts = dict[Example, verifier.Verdict]  # the rule's
 Judged = dict[Example, bool | None]  # the judge's verdicts
 Z_95 = 1.96  # standard errors on each side of a 95% interval
@@ -52,14 +50,12 @@ class Policy(cli.SamplingSettings):
     top_p: float = option(validation.TOP_P, "nucleus size", low=0.001)
     max_new_tokens: int = option(1024, "longest completion", low=1)
     limit: int | None = option(None, "use only the first problems of each set", low=1)
-    columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
     judge: str | None = option(None, "a model, or an OpenAI-compatible URL[#model], to grade what the rule cannot")
     eval_rule: str | None = option(None, cli.EVAL_RULE_HELP)
     include_trained: bool = option(False, INCLUDE_TRAINED_HELP)
     precision: str = cli.precision_option()
     sample_batch: int = option(grpo.Sampling.batch, "completions that each process samples at once", low=1)
-    sampler: str = cli.sampler_option()
 
     resolve = staticmethod(as_trained.with_settings_of_runs)  # a run's model is evaluated as that run evaluated it
 
@@ -70,14 +66,14 @@ def policy_command(c: Policy) -> None:
     rule = rules.load(c.eval_rule or c.rule)
     sets = {source: _problems_in(c, source, rule) for source in c.data}
     for name in c.policy:
-        models.check_name(name)
+        models.parameter_count(name)  # so that a mistyped name fails before any long work
     runtime.start_processes()
     with ExitStack() as stack:
         out = runtime.on_main(lambda: c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl")))
         runtime.on_main(lambda: stack.enter_context(storage.claimed(out)))
         # The judge's replies are short, but it may reason first.
         judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
-        results: dict[tuple[str, str], Graded] = {}  # by model and data set
+        results: dict[tuple[str, str], protocol.Graded] = {}  # by model and data set
         for name in c.policy:
             lm = models.language_model(name, c.precision, c.sampler, frozen=True)
             lm.prompting = c.prompting()
@@ -113,15 +109,12 @@ def _problems_in(c: Policy, source: str, rule: Rule) -> list[Problem]:
     return _untrained(c, c.policy, source, rule.adapt(problems))
 
 
-def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: Rule) -> Graded:
+def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: Rule) -> protocol.Graded:
     """`graded_samples`, without the problems that do not fit the model's context."""
-    too_long = [i for i, p in enumerate(problems, 1) if not lm.fits(p.question, c.max_new_tokens, p.system)]
-    cause = f"leave no room for --max-new-tokens {c.max_new_tokens} in a context of {lm.context}"
-    if len(too_long) == len(problems):
-        raise ValueError(f"{source}: all problems {cause}")
-    if too_long:
-        runtime.say(f"dropped: {len(too_long)} problems of {source} {cause}; the first is number {too_long[0]}")
-    fitting = [p for i, p in enumerate(problems, 1) if i not in too_long]
+    why = f"problems of {source} leave no room for --max-new-tokens {c.max_new_tokens} in a context of {lm.context}"
+    fitting = inputs.report_dropped(
+        problems, [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)], why
+    )
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch)
     return protocol.graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
 
@@ -136,7 +129,9 @@ def _judge_undecided(judge: Assistant, verdicts: Verdicts, rule: Rule) -> Judged
     )
 
 
-def _log_rows(results: dict[tuple[str, str], Graded], verdicts: Verdicts, judged: Judged) -> list[dict[str, Any]]:
+def _log_rows(
+    results: dict[tuple[str, str], protocol.Graded], verdicts: Verdicts, judged: Judged
+) -> list[dict[str, Any]]:
     rows = []
     for (name, source), groups in results.items():
         for example in itertools.chain(*groups):
@@ -146,7 +141,9 @@ def _log_rows(results: dict[tuple[str, str], Graded], verdicts: Verdicts, judged
     return rows
 
 
-def _print_results(c: Policy, results: dict[tuple[str, str], Graded], verdicts: Verdicts, judged: Judged) -> None:
+def _print_results(
+    c: Policy, results: dict[tuple[str, str], protocol.Graded], verdicts: Verdicts, judged: Judged
+) -> None:
     k, sources = c.k or c.samples, list(dict.fromkeys(c.data))
     accuracy_rows, pass_rows = [], []
     for name in c.policy:
@@ -173,9 +170,9 @@ def _print_results(c: Policy, results: dict[tuple[str, str], Graded], verdicts: 
     header = ["model", *(Path(source).name for source in sources), "average"]
     runtime.say(f"\nAccuracy in %, mean of {c.samples} samples, with a 95% interval over problems")
     undecided_heading = "unreadable to the judge too, so missed" if judged else "undecided, so missed"
-    print_table([*header, undecided_heading, "cut off by --max-new-tokens"], accuracy_rows)
+    runtime.print_table([*header, undecided_heading, "cut off by --max-new-tokens"], accuracy_rows)
     runtime.say(f"\npass@{k} in %")
-    print_table(header, pass_rows)
+    runtime.print_table(header, pass_rows)
 
 
 # ---- eval.py verifier
@@ -193,7 +190,6 @@ class Verifier(cli.GradingSettings):
     sample_batch: int = option(32, "replies that a local judge writes at once", low=1)
     micro_batch_tokens: int | None = option(None, "tokens per forward pass of the reward model", low=1)
     include_trained: bool = option(False, INCLUDE_TRAINED_HELP)
-    columns: str = option("", cli.COLUMNS_HELP)
 
 
 def verifier_command(c: Verifier) -> None:
@@ -222,5 +218,5 @@ def verifier_command(c: Verifier) -> None:
     rows = [
         [name, *(f"{x:.3f}" for x in protocol.classification(each, labels).values())] for name, each in accepted.items()
     ]
-    print_table(["verifier", "accuracy", "precision", "recall"], rows)
+    runtime.print_table(["verifier", "accuracy", "precision", "recall"], rows)
     print("\n".join(notes))

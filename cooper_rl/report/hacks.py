@@ -8,7 +8,7 @@ from pathlib import Path
 
 import verifier
 from cooper_rl import runtime
-from cooper_rl.cli import option
+from cooper_rl.cooper import option
 from cooper_rl.report.metrics import Row
 from cooper_rl.report.stored_run import StoredRun
 from cooper_rl.reward_model.check import THRESHOLD

@@ -1,6 +1,5 @@
 """The curves of one run or of several."""
 
-import itertools
 import statistics
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,6 @@ PANELS = {
 }
 SMOOTHING = 10  # steps over which a training metric is averaged
 Groups = dict[str, list[StoredRun]]  # by the name in the legend
-
-
-def free_name(path: Path) -> Path:
-    """`path` or, if a file has that name, the first free one of NAME-2, NAME-3 and so on."""
-    names = itertools.chain([path], (path.with_stem(f"{path.stem}-{i}") for i in itertools.count(2)))
-    return next(name for name in names if not name.exists())
 
 
 def draw(groups: Groups, path: Path, count: int = len(PANELS)) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import grpo
 from cooper_rl import assistant, cli, data, models, rules, runtime, storage
 from cooper_rl.assistant import judging, server
-from cooper_rl.cli import option
+from cooper_rl.cooper import option
 from cooper_rl.data import problems as reader
 from cooper_rl.data import splits
 from cooper_rl.reward_model import augment, recipe
@@ -44,16 +44,14 @@ class Collect(cli.SamplingSettings):
     temperature: float = option(0.7, "sampling temperature", low=0)
     max_new_tokens: int = option(512, "longest completion", low=1)
     sample_batch: int = option(64, "completions sampled and written at a time", low=1)
-    columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
-    sampler: str = cli.sampler_option()
 
 
 def collect(c: Collect) -> None:
     sets = [data.load_problems(source, c.columns, "train", c.limit, maths=not c.rule) for source in c.data]
     problems = rules.load(c.rule).adapt([problem for each in sets for problem in each])
     for name in c.policy:
-        models.check_name(name)
+        models.parameter_count(name)  # so that a mistyped name fails before any long work
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, batch=c.sample_batch)
     runtime.start_processes()
     inputs = {"policy": [[name, models.identity(name)] for name in c.policy], "data": _describe_rows(problems)}
@@ -75,7 +73,6 @@ class Label(cli.GradingSettings):
     out: Path = option(Path("labelled.jsonl"), "JSON Lines file for the kept rows; the others go to NAME.dropped.jsonl")
     max_new_tokens: int = option(1024, "longest reply of the judge, reasoning included", low=1)
     sample_batch: int = option(32, "rows judged and written at a time", low=1)
-    columns: str = option("", cli.COLUMNS_HELP)
     judge_settles: bool = option(False, cli.JUDGE_SETTLES_HELP)
 
 
@@ -99,7 +96,7 @@ def label(c: Label) -> None:
 
 
 @dataclass
-class Train(cli.GradingSettings):
+class Train(cli.TrainingSettings):
     """Train a reward model with binary cross-entropy. Runs under torchrun too."""
 
     data: str = option(..., "labelled completions")
@@ -111,12 +108,7 @@ class Train(cli.GradingSettings):
     validation: float = option(0.05, "share of the questions held out", low=0)
     max_tokens: int | None = option(None, "cut inputs to so many tokens, now and whenever the RM is used", low=48)
     augment: float = option(0.0, "ours: add so many generated examples for each labelled one", low=0)
-    columns: str = option("", cli.COLUMNS_HELP)
     seed: int = option(0, "random seed")
-    precision: str = cli.precision_option()
-    micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
-    lora: int = option(0, cli.LORA_HELP, low=0)
-    activation_checkpointing: bool = option(False, "recompute layers in backward to save memory")
 
     @staticmethod
     def resolve(given: dict[str, Any]) -> dict[str, Any]:
@@ -131,11 +123,13 @@ def train(c: Train) -> None:
     examples = rule.adapt(data.load_examples(c.data, c.columns, "train", maths=rule.is_maths))
     runtime.start_processes()
     training, validation = data.split_by_question(examples, c.validation, c.seed)
-    questions = storage.trained_questions(c.model) | {splits.question_hash(example.question) for example in training}
+    questions = set(storage.read_json(Path(c.model, "notes.json")).get("questions", [])) | {
+        splits.question_hash(example.question) for example in training
+    }
     if c.augment:
         training += augment.generate(training, round(c.augment * len(training)), runtime.rng(c.seed, "augment"))
 
-    rm = recipe.untrained(c.model, c)
+    rm = models.reward_model_to_train(c.model, c, new_head=True)
     if c.max_tokens:
         rm.max_tokens = rm.tokenizer.model_max_length = min(c.max_tokens, rm.max_tokens)  # the tokenizer saves it
     recipe.fit(rm, training, c.epochs, c.batch_size, c.lr, c.seed)
@@ -165,7 +159,6 @@ class Score(cli.GradingSettings):
     data: str = option(..., "completions, with or without labels")
     out: Path = option(..., "JSON Lines file to write")
     micro_batch_tokens: int | None = option(None, "tokens per forward pass", low=1)
-    columns: str = option("", cli.COLUMNS_HELP)
 
 
 def score(c: Score) -> None:

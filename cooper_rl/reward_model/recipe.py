@@ -29,7 +29,8 @@ def collect(
     out: Path, lm: grpo.LanguageModel, name: str, problems: Sequence[Problem], sampling: grpo.Sampling, seed: int
 ) -> None:
     """Give each entry of `problems` one completion by the model `name` in `out`, unless it has one."""
-    rows = runtime.on_main(lambda: _rows_so_far(out))
+    rows = runtime.on_main(lambda: storage.read_log(out))
+    runtime.on_main(lambda: storage.write_log(out, rows))  # without any line that a kill cut short
     have = collections.Counter((row.get("model"), row.get("question"), row.get("reference")) for row in rows)
     todo = []
     for p in problems:
@@ -47,11 +48,6 @@ def collect(
 
 def texts_of(example: Example) -> dict[str, str]:
     return {"question": example.question, "reference": example.reference, "completion": example.completion}
-
-
-def _rows_so_far(path: Path) -> list[dict[str, Any]]:
-    storage.mend_last_line(path)
-    return storage.read_log(path)
 
 
 def _append_together(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -96,7 +92,7 @@ def label(
 def stale_labels(out: Path, rule: Rule) -> list[Example]:
     """The examples in `out`, or dropped from it, on which the rule has changed its verdict since they were labelled."""
     rows = [row for path in (out, dropped_beside(out)) for row in storage.read_log(path) if "rule" in row]
-    return rule.changed_verdicts({_unlabelled(row): row["rule"] for row in rows})
+    return rule.changed_verdicts({storage.example_in(row): row["rule"] for row in rows})
 
 
 def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> collections.Counter[Example]:
@@ -105,19 +101,14 @@ def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> co
     A row is labelled again if the rule has changed its verdict, or if it was dropped with no verdict of a judge.
     """
     dropped = dropped_beside(out)
-    rows = {path: _rows_so_far(path) for path in (out, dropped)}
+    rows = {path: storage.read_log(path) for path in (out, dropped)}
     rows[dropped] = [row for row in rows[dropped] if row["judge"] is not None]
     if stale := set(stale_labels(out, rule)) & {replace(example, label=None) for example in examples}:
         runtime.say(f"the rule has changed its verdict on {len(stale)} completions, which are labelled again")
     for path in rows:
-        rows[path] = [row for row in rows[path] if _unlabelled(row) not in stale]
-        if stale or path == dropped:
-            storage.write_log(path, rows[path])
-    return collections.Counter(map(_unlabelled, rows[out] + rows[dropped]))
-
-
-def _unlabelled(row: dict[str, Any]) -> Example:
-    return Example(row["question"], row["reference"], row["completion"], finished=row.get("finished", True))
+        rows[path] = [row for row in rows[path] if storage.example_in(row) not in stale]
+        storage.write_log(path, rows[path])
+    return collections.Counter(map(storage.example_in, rows[out] + rows[dropped]))
 
 
 def _report_labels(out: Path, dropped: Path, judge: Assistant | None) -> None:
@@ -129,19 +120,6 @@ def _report_labels(out: Path, dropped: Path, judge: Assistant | None) -> None:
     print(f"dropped {len(lost) - unreadable} disagreements and {unreadable} unreadable replies to {dropped}")
     if judge.failures:
         runtime.say(f"of the unreadable, the server failed on {judge.failures}, to be tried again: {judge.last_error}")
-    table = collections.Counter((row["rule"], row["judge"]) for row in kept + lost)
-    print(f"{'rule':12}{'judge: yes':>12}{'no':>12}{'unreadable':>12}")
-    for status in ("correct", "wrong", "undecided"):
-        print(f"{status:12}" + "".join(f"{table[status, judged]:12}" for judged in (True, False, None)))
-
-
-def untrained(base: str, c: Any) -> RewardModel:
-    """The model `base` with a new head. `c` has the settings of a run, or of `verify_rm.py train`."""
-    torch.manual_seed(c.seed)
-    rm = models.reward_model(base, c.micro_batch_tokens, c.precision, c.lora, new_head=True)
-    if c.activation_checkpointing:
-        models.checkpoint_activations(rm.model)
-    return rm
 
 
 def fit(

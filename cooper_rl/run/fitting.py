@@ -4,10 +4,7 @@ These lie in OUT/rm_recipe, and whether the judge passed its check in OUT/judge.
 verdicts, so all are made again when the rule changes.
 """
 
-import itertools
 from pathlib import Path
-
-import torch
 
 from cooper_rl import data, migrate, models, runtime, storage
 from cooper_rl.assistant import Assistant, judging
@@ -40,8 +37,7 @@ def discard_if_stale(run: Run, record: resume.Record) -> None:
             )
         record.pin(rm_recipe=None)
         if (folder / "model").exists():
-            names = (folder / f"model-of-earlier-rule-{i}" for i in itertools.count(1))
-            (folder / "model").rename(next(name for name in names if not name.exists()))
+            (folder / "model").rename(storage.free_name(folder / "model-of-earlier-rule"))
         storage.remove_folder(folder / "checkpoints")
         (out / "judge.json").unlink(missing_ok=True)
         (folder / ".labelled").unlink(missing_ok=True)
@@ -84,7 +80,7 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
             if not runtime.on_main((folder / "model").exists):
                 _fit_reward_model(run, record, validation)
             runtime.on_main(lambda: storage.remove_folder(folder / "checkpoints"))
-            add_reward_model(run, str(folder / "model"))
+            run.rm = models.reward_model_to_train(str(folder / "model"), c, new_head=False)
     unseen = inputs.unseen_by([c.reward_model, c.rm_base], run.rm_held_out)
     if left_out := len(run.rm_held_out) - len(unseen):
         runtime.say(f"dropped: {left_out} labelled completions cannot measure the RM, {inputs.WAS_TRAINED}")
@@ -95,14 +91,6 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
         record.pin(rm_recipe=storage.digest([*storage.read_examples(folder / "labelled.jsonl"), *weights]))
 
     runtime.on_main(pin)
-
-
-def add_reward_model(run: Run, name: str) -> None:
-    c = run.config
-    torch.manual_seed(c.seed)  # for its adapters
-    run.rm = models.reward_model(name, c.micro_batch_tokens, c.precision, c.lora)
-    if c.activation_checkpointing:
-        models.checkpoint_activations(run.rm.model)
 
 
 def _check_nothing_is_gone(run: Run, record: resume.Record) -> None:
@@ -146,7 +134,7 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
 def _fit_reward_model(run: Run, record: resume.Record, validation: list[Example]) -> None:
     c, folder = run.config, record.out / "rm_recipe"
     base = str(c.rm_base or c.policy)
-    rm = recipe.untrained(base, c)
+    rm = models.reward_model_to_train(base, c, new_head=True)
     runtime.on_main(lambda: record.pin(rm_base=models.fingerprint(base)))
     # Aim for 128 steps an epoch, since a small set needs many steps more than it needs large batches.
     batch_size = min(max(len(run.labelled + validation) // 128, 16), 128)

@@ -145,7 +145,8 @@ def unseen_by(models: Sequence[str | None], rows: list) -> list:
 
 def trained_questions(model: str | None) -> set[str]:
     """The hashes of the questions that a model was trained on: from its folder, or else from the run that holds it."""
-    return storage.trained_questions(model) or {splits.question_hash(row.question) for row in _rows_of_its_run(model)}
+    recorded = storage.read_json(Path(model, "notes.json")).get("questions", []) if model else []
+    return set(recorded) or {splits.question_hash(row.question) for row in _rows_of_its_run(model)}
 
 
 def _rows_of_its_run(model: str | None) -> list:

@@ -223,10 +223,8 @@ def regrade(out: Path, task: str, held_out: list[Problem], rule: Rule, grader: R
     references = {problem.question: problem.reference for problem in held_out}
     rows, log = storage.read_log(out / "held_out.jsonl"), storage.read_log(out / "metrics.jsonl")
     for row in rows:
-        reference = references.get(row["question"], row["reference"])
-        row |= graded(
-            Example(row["question"], reference, row["completion"], finished=row.get("finished", True)), rule, grader
-        )
+        row["reference"] = references.get(row["question"], row["reference"])
+        row |= graded(storage.example_in(row), rule, grader)
     notes = out / "best_policy" / "notes.json"
     for step in {row["step"] for row in rows}:
         measured = metrics.of_held_out([row for row in rows if row["step"] == step], task)

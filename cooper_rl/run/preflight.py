@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import grpo
-from cooper_rl import config, cooper, models, runtime, storage
+from cooper_rl import cooper, models, runtime, storage
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import Config, Values
 from cooper_rl.report import metrics
@@ -28,8 +28,7 @@ MOST_LABELLED = 200  # right completions from the RM's own data that its check u
 
 
 def check_device(c: Config, saved: Values) -> None:
-    is_under_way_on_a_cpu = saved and saved.get("device", "cpu") == "cpu"  # earlier releases allowed that
-    if c.preset in config.NEED_A_GPU and not torch.cuda.is_available() and not is_under_way_on_a_cpu:
+    if c.preset in ("paper", "one-gpu") and not torch.cuda.is_available() and saved.get("device") != "cpu":
         build = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
         raise ValueError(
             f"--preset {c.preset} needs a GPU, and torch finds none. This torch ({torch.__version__}) {build}, and "

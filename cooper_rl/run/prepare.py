@@ -44,7 +44,8 @@ def loaded(given: Config, rule: rules.Function = verifier.check) -> Iterator[tup
         if (
             not c.policy and c.task != "pretrained"
         ):  # tiny models gain little from more threads, and their results would vary with the count
-            stack.enter_context(runtime.threads(1))
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         run, rows = _load(inputs.with_built_in_task(c, saved), saved, loaded_rule)
         record = runtime.on_main(lambda: _claim_folder(given, run, rows, stack))
         runtime.say(f"writing to {record.out}")
@@ -93,15 +94,13 @@ def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
         rule=rule,
         policy=policy,
         ref_policy=ref_policy,
-        rm=None,
+        rm=models.reward_model_to_train(c.reward_model, c, False) if c.reward_model and c.reward != "rule" else None,
         assistant=_load_assistant(c, assistant_name, ref_policy) if assistant_name else None,
         held_out=inputs.to_evaluate(c, policy, rows["eval_data"]),
         rm_held_out=rows["rm_eval_data"] or rows.get("rm_reserved", [])[: fitting.MOST_VALIDATION],
         labelled=rows["rm_data"],
         grader=grader,
     )
-    if c.reward != "rule" and c.reward_model:
-        fitting.add_reward_model(run, c.reward_model)
     if runtime.device().type == "cuda" and not c.plain_update:  # on a CPU, the system would kill the process
         preflight.try_a_full_step(run)
     _introduce(run)

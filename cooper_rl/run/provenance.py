@@ -26,7 +26,7 @@ def source_hash() -> str:
     """Of the files that run, under whatever names. It is the same in a checkout and in an installed package."""
     files = [Path(str(module.__file__)) for module in (cooper, grpo, grpo.grpo_loss, verify_rm, verifier)]
     files += _ROOT.glob("verifier_math/*.py")
-    left_out = {"cooper", "eval", "evaluate", "compare", "hacks", "plots", "summary", "tables", "stored_run"}
+    left_out = {"cooper", "eval", "evaluate", "compare", "hacks", "plots", "summary", "stored_run"}
     files += [file for file in _PACKAGE.rglob("*.py") if file.stem not in left_out]  # most of those only read results
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
 

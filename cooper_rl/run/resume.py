@@ -1,10 +1,10 @@
 """Checks that a new run overwrites nothing, and that a resumed one has the same settings and inputs."""
 
-import itertools
 import json
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from cooper_rl.assistant.server import is_url
 from cooper_rl.config import MAY_CHANGE, Config, Values
 from cooper_rl.rules import Rule
 from cooper_rl.run import provenance
-from verify_rm import Example
 
 _MODELS = "policy", "reward_model", "rm_base", "assistant"
 
@@ -58,17 +57,11 @@ def allows(c: Config, setting: str) -> bool:
 
 
 def make_folder(c: Config) -> Path:
-    if c.out:
-        Path(c.out).mkdir(parents=True, exist_ok=True)
-        return Path(c.out)
-    stem = time.strftime(f"runs/%Y%m%d-%H%M%S-{c.reward}")
-    for i in itertools.count(1):
-        try:
-            (out := Path(stem if i == 1 else f"{stem}-{i}")).mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-    return out
+    while True:
+        out = Path(c.out or storage.free_name(Path(time.strftime(f"runs/%Y%m%d-%H%M%S-{c.reward}"))))
+        with suppress(FileExistsError):  # another run has taken the name meanwhile
+            out.mkdir(parents=True, exist_ok=bool(c.out))
+            return out
 
 
 class Record:
@@ -104,7 +97,7 @@ class Record:
             self.refuse_unless_allowed("eval_rule", "the contents of --eval-rule have changed")
 
     def _check_verdicts(self, setting: str, rule: Rule, rows: list[Values]) -> None:
-        stored = {Example(r["question"], r["reference"], r["completion"]): r[setting] for r in rows if r[setting]}
+        stored = {storage.example_in(r): r[setting] for r in rows if r[setting]}
         count = len(rule.changed_verdicts(stored))
         if count <= migrate.tolerated(self.saved, rule, len(stored)):
             return
