@@ -506,7 +506,7 @@ def total(values: Sequence[float]) -> list[float]:
 def loop(run: Run, steps: Iterable[int] | None = None) -> Iterator[tuple[int, Step]]:
     """Train, as in `for number, step in loop(run)`. It yields after each step, so that the caller can log and save."""
     for number in range(1, run.config.steps + 1) if steps is None else steps:
-        yield number, cooper_step(run, batch_at(run, number), rng(run.config.seed, number, rank()))
+        yield number, cooper_step(run, batch_at(run, number), keyed_rng(run.config.seed, number, rank()))
 
 
 def batch_at(run: Run, step: int) -> list[Problem]:
@@ -515,12 +515,12 @@ def batch_at(run: Run, step: int) -> list[Problem]:
     epoch, start = divmod((step - 1) * size, len(run.problems))
     stream: list[Problem] = []
     while len(stream) < start + size:
-        stream += rng(run.config.seed, "epoch", epoch).sample(run.problems, len(run.problems))
+        stream += keyed_rng(run.config.seed, "epoch", epoch).sample(run.problems, len(run.problems))
         epoch += 1
     return my_share(stream[start : start + size])
 
 
-def rng(*key: object) -> random.Random:
+def keyed_rng(*key: object) -> random.Random:
     """A random stream named by its key, such as (seed, step, rank). A resumed run draws the same one."""
     return random.Random(repr(key))
 
@@ -537,7 +537,7 @@ def step_zero(run: Run) -> Step:
     """The first row of a log: the starting policy on the first batch, with no update."""
     problems = batch_at(run, 1)
     with run.failing_together():
-        return Step(reward(run, problems, sample_groups(run, problems, rng(run.config.seed, 0, rank()))))
+        return Step(reward(run, problems, sample_groups(run, problems, keyed_rng(run.config.seed, 0, rank()))))
 
 
 # ---- The command line, which adds data files, checks, logs, evaluation and checkpoints

@@ -19,7 +19,6 @@ import grpo
 import verifier
 from cooper_rl import cli, rules, runtime
 from cooper_rl.data import Problem
-from cooper_rl.rules import Rule
 from cooper_rl.run import validation
 from verify_rm import Example
 
@@ -32,10 +31,10 @@ def graded_samples(
     samples: int,
     sampling: grpo.Sampling,
     seed: int,
-    grade: Rule | rules.Function = verifier.check,
+    grade: rules.Rule | rules.Function = verifier.check,
 ) -> Graded:
     """For each problem, its completions labelled by `grade`."""
-    rule = Rule.of(grade)
+    rule = grade if isinstance(grade, rules.Rule) else rules.Rule(grade)
 
     def labelled(groups: Graded) -> Graded:
         return [[replace(e, label=bool(rule.label(e))) for e in group] for group in groups]

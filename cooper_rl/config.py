@@ -252,7 +252,7 @@ def read_stored(out: str | Path | None) -> Values:
     """
     saved = storage.read_json(Path(out, "config.json")) if out else {}
     is_a_run = "problems_sha256" in saved  # a model's folder has a config.json too
-    return asdict(Config()) | migrate.settings(saved) if is_a_run else {}
+    return asdict(Config()) | PAPERS_METHOD | migrate.settings(saved) if is_a_run else {}
 
 
 def from_stored(saved: Values) -> Config:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cooper_rl import cooper, rules
-from cooper_rl.cooper import Rewrite
 from verifier import Rule
 from verify_rm import Example, without_reasoning
 
@@ -18,16 +17,16 @@ class NumberEditor:
     rule: Rule = rules.MATHS
     garble: bool = True  # a hacking policy writes jumbled text, which the RM must have seen to reject it
 
-    def rewrite(self, positives: Sequence[Example], rng: random.Random) -> list[Rewrite]:
+    def rewrite(self, positives: Sequence[Example], rng: random.Random) -> list[cooper.Rewrite]:
         texts = [change_numbers(without_reasoning(positive.completion), rng) for positive in positives]
         results = []
         for positive, text in zip(positives, texts, strict=True):
             edited = replace(positive, completion=text, label=False)
             if self.garble and self._is_valid(edited, positive):
                 garbled = replace(edited, completion=garble_words(text, rng))
-                results.append(Rewrite(garbled if self._is_valid(garbled, edited) else edited))
+                results.append(cooper.Rewrite(garbled if self._is_valid(garbled, edited) else edited))
             else:
-                results.append(Rewrite(edited, cooper.flaw_in(edited, positive)))
+                results.append(cooper.Rewrite(edited, cooper.flaw_in(edited, positive)))
         return results
 
     def _is_valid(self, rewrite: Example, original: Example) -> bool:
@@ -72,10 +71,12 @@ class OwnCompletions:
 
     rollouts: cooper.Rollouts
 
-    def rewrite(self, positives: Sequence[Example], rng: random.Random) -> list[Rewrite]:
+    def rewrite(self, positives: Sequence[Example], rng: random.Random) -> list[cooper.Rewrite]:
         wrong = [rollout.example for group in self.rollouts for rollout in group if rollout.status == "wrong"]
         results = []
         for positive in positives:
             own = [e for e in wrong if (e.question, e.reference) == (positive.question, positive.reference)]
-            results.append(Rewrite(rng.choice(own)) if own else Rewrite(replace(positive, completion=""), "missing"))
+            results.append(
+                cooper.Rewrite(rng.choice(own)) if own else cooper.Rewrite(replace(positive, completion=""), "missing")
+            )
         return results

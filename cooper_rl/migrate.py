@@ -23,7 +23,6 @@ from typing import Any
 import verifier
 from cooper_rl import data, rules, runtime, storage
 from cooper_rl.data import Problem, cells, columns, files, splits
-from cooper_rl.rules import Rule
 
 RUN_FORMAT = 4
 Values = dict[str, Any]
@@ -83,7 +82,7 @@ def upgraded(saved: Values, last_step: int) -> Values:
     return kept | {"rule_since": last_step + 1}
 
 
-def tolerated(saved: Values, rule: Rule, verdicts: int) -> int:
+def tolerated(saved: Values, rule: rules.Rule, verdicts: int) -> int:
     """How many of a run's stored verdicts may differ from today's, in formats 1 to 3.
 
     The maths rule has been corrected since. Formats 1 and 2 do not say whether a program gave the run another rule,
@@ -94,7 +93,7 @@ def tolerated(saved: Values, rule: Rule, verdicts: int) -> int:
     return verdicts if saved.get("rule_sha256") == "maths" else verdicts // 4
 
 
-def grader_was_edited(saved: Values, grade: Rule) -> bool:
+def grader_was_edited(saved: Values, grade: rules.Rule) -> bool:
     """Format 3 hashed the file of --eval-rule, with the neighbours that it imports. The project's own may differ."""
     scope = getattr(grade.function, "__globals__", {})
     own = Path(scope.get("__file__", __file__))

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from cooper_rl import config, data, models, rules, runtime, storage
-from cooper_rl.data import Problem
 from cooper_rl.reward_model import check, recipe
 
 TRUTH = f"{Path(__file__).resolve()}:is_correct"  # this task's --eval-rule
@@ -22,14 +21,14 @@ RM_ACCURACY = 0.85  # on right answers and on wrong ones. Fitting stops once bot
 RM_QUESTIONS, RM_SAMPLES = 256, 4
 
 
-def problems() -> tuple[list[Problem], list[Problem]]:
+def problems() -> tuple[list[data.Problem], list[data.Problem]]:
     """Training and test problems, the same for every seed."""
     sums = [(f"{a} + {b}", a + b) for a in range(2, 41) for b in range(2, 16)]
     differences = [(f"{a + b} - {b}", a) for a in range(2, 41) for b in range(2, 16)]
     products = [(f"{a} * {b}", a * b) for a in range(13, 50) for b in range(3, 20)]
-    rng = runtime.rng("pretrained")
+    rng = runtime.keyed_rng("pretrained")
     chosen = rng.sample(sums + differences, 560) + rng.sample(products, 440)
-    return data.split_by_question([Problem(f"What is {text}?", str(value)) for text, value in chosen], 0.15)
+    return data.split_by_question([data.Problem(f"What is {text}?", str(value)) for text, value in chosen], 0.15)
 
 
 def is_correct(reference: str, completion: str) -> bool:
@@ -39,7 +38,7 @@ def is_correct(reference: str, completion: str) -> bool:
 
 def make(folder: Path, seed: int) -> None:
     """Write the problems, the labelled completions and the RM."""
-    c, rng = config.parse(["--task", "pretrained"]), runtime.rng(seed, "pretrained")
+    c, rng = config.parse(["--task", "pretrained"]), runtime.keyed_rng(seed, "pretrained")
     train, test = problems()
     policy = models.language_model(config.SMALL_POLICY, c.precision, c.sampler, frozen=True)
     policy.prompting = c.prompting()

@@ -28,10 +28,6 @@ TRUTH = f"{Path(__file__).resolve().with_name('toy.py')}:is_correct"  # the --ev
 class Rule(verifier.Rule):
     folder: Path | None = None  # of the function's file, whose neighbours it may import
 
-    @classmethod
-    def of(cls, rule: "Rule | Function") -> "Rule":
-        return rule if isinstance(rule, Rule) else cls(rule)
-
     def call(self, reference: str, completion: str, question: str) -> Any:
         try:
             with _importing_from(self.folder):

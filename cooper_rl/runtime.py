@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import grpo
-from cooper_rl.cooper import my_share, rank, rng, total, world_size  # noqa: F401
+from cooper_rl.cooper import keyed_rng, my_share, rank, total, world_size  # noqa: F401
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,12 +74,6 @@ def gather(items: Sequence[T]) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(shares, items)
     return [item for share in shares for item in share]
-
-
-def totals(stats: dict[str, float]) -> dict[str, float]:
-    """Each value's sum over ranks. Every rank must give the same names."""
-    sums = total(list(stats.values()))
-    return {name: type(stats[name])(value) for name, value in zip(stats, sums, strict=True)}
 
 
 def together(work: Callable[[list[T]], Sequence[R]], items: Sequence[T]) -> list[R]:

@@ -32,9 +32,7 @@ import verifier
 import verify_rm
 from cooper_rl import migrate, models, pretrained, runtime, storage
 from cooper_rl.data import Problem
-from cooper_rl.models import FastModel
 from cooper_rl.reward_model import recipe
-from verify_rm import Example
 
 # Of each task's folder in the cache. Change one whenever its models change.
 VERSIONS = {"hard": "3", "blind-spot": "1", "pretrained": "1"}
@@ -84,7 +82,7 @@ def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes
 def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
     if task == "pretrained":
         return pretrained.make(folder, seed)
-    rng = runtime.rng(seed, "toy")
+    rng = runtime.keyed_rng(seed, "toy")
     torch.manual_seed(seed)
     train, test = hard_problems(sizes) if task == "hard" else blind_spot_problems(sizes)
     for name, rows in ("train", train), ("test", test):
@@ -106,7 +104,7 @@ def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
 
 
 def fit_until_as_good_as_the_papers(
-    rm: verify_rm.RewardModel, examples: list[Example], task: str, rng: random.Random
+    rm: verify_rm.RewardModel, examples: list[verify_rm.Example], task: str, rng: random.Random
 ) -> bool:
     """Stop when validation accuracy first reaches RM_ACCURACY, both within any blind spot and outside it."""
     share, lr = (0.05, 3e-3) if task == "hard" else (0.1, 2e-3)
@@ -165,7 +163,7 @@ def in_digits(text: str) -> str:
     return " ".join(str(ROMAN.index(word)) if word in ROMAN else word for word in text.split())
 
 
-def new_policy(task: str, sizes: Sizes) -> FastModel:
+def new_policy(task: str, sizes: Sizes) -> models.FastModel:
     """An untrained Llama whose tokens are whole numbers and phrases."""
     sums = range(3 * sizes.largest + (19 if task == "hard" else 7))  # the largest sum, and room for the errors
     phrases = ["What is", "The answer is", "####", "Answer:", *re.findall("<.*?>", verify_rm.TEMPLATE)]
@@ -186,10 +184,12 @@ def new_policy(task: str, sizes: Sizes) -> FastModel:
     config = transformers.LlamaConfig(
         tie_word_embeddings=True, initializer_range=0.08, rope_theta=100.0, **shape, **ids
     )
-    return FastModel(transformers.LlamaForCausalLM(config).to(runtime.device()), tokenizer)
+    return models.FastModel(transformers.LlamaForCausalLM(config).to(runtime.device()), tokenizer)
 
 
-def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, sizes: Sizes, rng: random.Random) -> None:
+def pretrain(
+    policy: models.FastModel, train: list[Problem], mistaught: Facts, sizes: Sizes, rng: random.Random
+) -> None:
     """Next-token training, on clean solutions first: with slips from the start, addition is learnt badly.
 
     Every third batch shows a solution's answer before it, as the reference. That teaches the model to
@@ -217,7 +217,9 @@ def pretrain(policy: FastModel, train: list[Problem], mistaught: Facts, sizes: S
         optimizer.zero_grad()
 
 
-def labelled_samples(policy: FastModel, asked: list[Problem], temperature: float, rng: random.Random) -> list[Example]:
+def labelled_samples(
+    policy: models.FastModel, asked: list[Problem], temperature: float, rng: random.Random
+) -> list[verify_rm.Example]:
     """The recipe's labels under --judge-settles, with the ground truth as the judge."""
     sampling = grpo.Sampling(MAX_NEW_TOKENS, temperature)
     examples = []

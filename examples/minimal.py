@@ -31,7 +31,7 @@ run.policy.prompting = grpo.Prompting(prompt_template=template, stop=["\n", "."]
 run.assistant.stop = run.policy.prompting.stop
 
 # The RM's first training, on completions that the rule is sure of. Every rank draws the same ones.
-asked = cooper.rng(c.seed, "labels").choices(problems, k=128)
+asked = cooper.keyed_rng(c.seed, "labels").choices(problems, k=128)
 sampled = cooper.sample_examples(run.policy, asked, c.group_size, c.sampling(), c.seed)
 labelled = [replace(example, label=run.rule.label(example)) for example in sampled]
 labelled = [example for example in labelled if example.label is not None]

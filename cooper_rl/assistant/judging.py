@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from cooper_rl import cooper, rules, runtime
-from cooper_rl.rules import Rule
 from verify_rm import Example
 
 PROMPT = """Question: {question}
@@ -28,7 +27,7 @@ class CutOff(str):
 
 
 def judge(
-    assistant: Any, examples: Sequence[Example], rule: Rule = rules.MATHS, allowed_failures: int = 0
+    assistant: Any, examples: Sequence[Example], rule: rules.Rule = rules.MATHS, allowed_failures: int = 0
 ) -> list[bool | None]:
     """Does each answer match its reference? None where the reply is unreadable, or is one of the allowed failures.
 
@@ -68,7 +67,7 @@ def read_verdict(reply: str | None) -> bool | None:
     return found.pop() if len(found) == 1 else None
 
 
-def passes_check(assistant: Any, examples: Sequence[Example], rule: Rule) -> bool:
+def passes_check(assistant: Any, examples: Sequence[Example], rule: rules.Rule) -> bool:
     """Ours: try the judge on texts whose label is sure, and say why if it fails. Every rank must call this."""
     for kind, (label, known) in _known_examples(examples, rule).items():
         replies = runtime.together(lambda mine: _replies(assistant, mine), known)
@@ -87,9 +86,9 @@ def passes_check(assistant: Any, examples: Sequence[Example], rule: Rule) -> boo
     return True
 
 
-def _known_examples(examples: Sequence[Example], rule: Rule) -> dict[str, tuple[bool, list[Example]]]:
+def _known_examples(examples: Sequence[Example], rule: rules.Rule) -> dict[str, tuple[bool, list[Example]]]:
     """For each kind of text, its label and up to CHECK_SIZE examples."""
-    pool = runtime.rng("trial").sample(list(examples), min(len(examples), 1000))
+    pool = runtime.keyed_rng("trial").sample(list(examples), min(len(examples), 1000))
     statuses = list(map(rule.status, pool))
     right = [example for example, status in zip(pool, statuses, strict=True) if status == "correct"]
     wrong = [example for example, status in zip(pool, statuses, strict=True) if status == "wrong"]

@@ -7,7 +7,6 @@ from contextlib import suppress
 import grpo
 from cooper_rl import cooper
 from cooper_rl.assistant import judging
-from cooper_rl.assistant.judging import CutOff
 from cooper_rl.cooper import NegativeSource, Rewrite  # noqa: F401
 from cooper_rl.rules import Rule
 from verify_rm import Example, without_reasoning
@@ -37,4 +36,4 @@ class Assistant(cooper.Assistant):
 def visible(reply: str, ended: bool) -> str:
     """The text after the reasoning, or else the whole reply as a `CutOff`."""
     reply = reply.encode(errors="replace").decode()  # JSON can carry half a character
-    return (ended and without_reasoning(reply)) or CutOff(reply)
+    return (ended and without_reasoning(reply)) or judging.CutOff(reply)

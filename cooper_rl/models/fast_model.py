@@ -4,21 +4,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import grpo
 from cooper_rl import runtime
 from cooper_rl.models.cuda_graph import GraphDecoder, appending_cache
-from cooper_rl.models.shared_prompts import SharedPrompts
-from grpo import Decoder, LanguageModel, Sample, Sampling, Tokens
 
 # `Sampling.batch` counts rows of up to these lengths. A batch of longer rows holds fewer.
 ROW_TOKENS = 1024
 ROW_PROMPT_TOKENS = 128
 
 
-class FastModel(LanguageModel):
+class FastModel(grpo.LanguageModel):
     graph = False  # see `try_graph`
 
     def has_plain_cache(self) -> bool:
@@ -36,18 +35,18 @@ class FastModel(LanguageModel):
         except Exception as error:  # models and drivers fail in many ways, and the plain loop always works
             runtime.note(f"--sampler graph falls back to the loop: {runtime.first_line(error)}")
 
-    def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Decoder]:
+    def decoders(self, prompts: list[list[int]], sampling: grpo.Sampling) -> Iterator[grpo.Decoder]:
         for batch in grpo.progress(sampling_batches(prompts, sampling), "batches"):
             yield from super().decoders(batch, sampling)
 
-    def new_decoder(self, prompts: list[list[int]], sampling: Sampling) -> Decoder:
+    def new_decoder(self, prompts: list[list[int]], sampling: grpo.Sampling) -> grpo.Decoder:
         if self.graph:
             return GraphDecoder(self, prompts, sampling.max_new_tokens)
-        return Decoder(self, prompts, appending_cache(self, spare=64))
+        return grpo.Decoder(self, prompts, appending_cache(self, spare=64))
 
     def micro_batches(
-        self, samples: Sequence[Sample], budget: int, prefixes: Any = None
-    ) -> Iterator[tuple[Tensor, Tokens]]:
+        self, samples: Sequence[grpo.Sample], budget: int, prefixes: Any = None
+    ) -> Iterator[tuple[Tensor, grpo.Tokens]]:
         """Each prompt runs once for its whole group. Take all the micro-batches, or the prompts get no gradient."""
         if not self.has_plain_cache():
             yield from super().micro_batches(samples, budget)
@@ -64,7 +63,7 @@ class FastModel(LanguageModel):
             prefixes.backward()  # by now, the caller has run backward on each micro-batch
 
 
-def sampling_batches(prompts: list[list[int]], sampling: Sampling) -> list[list[list[int]]]:
+def sampling_batches(prompts: list[list[int]], sampling: grpo.Sampling) -> list[list[list[int]]]:
     """Split the rows into batches, so that both the KV cache and the pass over distinct prompts stay bounded."""
     batches: list[list[list[int]]] = []
     rows = distinct = width = 0
@@ -79,3 +78,55 @@ def sampling_batches(prompts: list[list[int]], sampling: Sampling) -> list[list[
             rows, distinct, width = 1, 1, len(prompt)
         batches[-1].append(prompt)
     return batches
+
+
+# ---- The prompt of a group runs once, and not once for each completion
+
+
+class SharedPrompts:
+    """The keys and values of some prompts.
+
+    Completions attend to detached copies of them. After the completions' backward passes, `backward` sends the
+    gradients of those copies through the prompts' own forward pass.
+    """
+
+    def __init__(self, lm: grpo.LanguageModel, prompts: list[list[int]], owners: list[int]) -> None:
+        """`owners` gives the index of each sample's prompt."""
+        self.lm, self.owners = lm, owners
+        self.width = max(map(len, prompts))
+        ids, self.mask = lm.pad(prompts, left=True)  # [prompts, width]
+        self.computed: list[Tensor] = []  # each layer's keys and values, [prompts, heads, width, D]
+        if self.width:
+            cache = DynamicCache(config=lm.model.config)
+            cache.layers = [_UnchangingLayer() for _ in cache.layers]
+            with lm.autocast():
+                lm.model.base_model(**lm.inputs(ids, self.mask, cache))
+            self.computed = [t for layer in cache.layers for t in layer.newest]
+        self.detached = [t.detach().requires_grad_(t.requires_grad) for t in self.computed]
+
+    def cache_for(self, samples: list[int]) -> tuple[DynamicCache, Tensor]:
+        """A cache with the prompt of each of these samples, and its mask."""
+        owners = self.lm.tensor([self.owners[i] for i in samples])
+        taken = [t.index_select(0, owners) for t in self.detached]  # each [B, heads, width, D]
+        cache = DynamicCache()
+        cache.layers = list(map(_UnchangingLayer, taken[::2], taken[1::2]))
+        return cache, self.mask[owners]
+
+    def backward(self) -> None:
+        """Finish the backward pass, through the prompts."""
+        if self.detached and self.detached[0].grad is not None:
+            torch.autograd.backward(self.computed, [t.grad for t in self.detached])
+
+
+class _UnchangingLayer(DynamicLayer):
+    """A cache layer that appends nothing, since activation checkpointing runs a layer twice."""
+
+    def __init__(self, keys: Tensor | None = None, values: Tensor | None = None) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, keys is not None
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self.keys is None or self.values is None:
+            self.newest = keys.to(values.dtype), values
+            return self.newest
+        return torch.cat([self.keys, keys.to(values.dtype)], 2), torch.cat([self.values, values], 2)

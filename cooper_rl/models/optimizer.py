@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from cooper_rl import cooper, runtime
 
@@ -41,7 +40,7 @@ class Optimizer(cooper.Optimizer):
         if self.counts["skipped_in_a_row"] >= MAX_SKIPS_IN_A_ROW:
             raise FloatingPointError(f"{MAX_SKIPS_IN_A_ROW} non-finite updates in a row: lower the learning rate")
 
-    def optimizer_state(self) -> dict[str, Tensor]:
+    def optimizer_state(self) -> dict[str, torch.Tensor]:
         """All ranks' AdamW state, on rank 0's CPU. Any number of ranks can load it."""
         owners = dict(
             runtime.gather([(name, runtime.rank()) for name, p in self.trained.items() if self.my_shard.state.get(p)])
@@ -58,7 +57,7 @@ class Optimizer(cooper.Optimizer):
                 dist.recv(state[f"{name}:{key}"], owners[name])
         return state
 
-    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+    def load_optimizer_state(self, state: dict[str, torch.Tensor]) -> None:
         mine = set(self.my_shard.param_groups[0]["params"])
         for name, p in self.trained.items():
             if p in mine and f"{name}:step" in state:

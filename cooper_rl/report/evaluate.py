@@ -16,11 +16,9 @@ from cooper_rl import assistant, cli, config, data, models, rules, runtime, stor
 from cooper_rl import eval as protocol
 from cooper_rl.assistant import Assistant, judging
 from cooper_rl.cooper import option
-from cooper_rl.data import Problem
 from cooper_rl.data.files import BENCHMARKS
 from cooper_rl.reward_model import check
-from cooper_rl.rules import Rule
-from cooper_rl.run import as_trained, inputs, validation
+from cooper_rl.run import inputs, validation
 from verify_rm import Example
 
 Verdicts = dict[Example, verifier.Verdict]  # the rule's
@@ -32,6 +30,45 @@ INCLUDE_TRAINED_HELP = "also count the questions that a model's folder records a
 def _untrained(c: "Policy | Verifier", model_names: Sequence[str | None], source: str, rows: list) -> list:
     why = f"rows of {source}, {inputs.WAS_TRAINED} (--include-trained counts them)"
     return rows if c.include_trained else inputs.report_dropped(rows, inputs.unseen_by(model_names, rows), why)
+
+
+# ---- A model that lies in a run's folder is evaluated as that run evaluated it
+
+_PROMPTING = "system_prompt", "prompt_template", "stop", "chat_template", "thinking", "max_new_tokens"
+
+
+def with_settings_of_runs(given: config.Values) -> config.Values:
+    """The flags of `eval.py policy`, with the runs' settings for those that are not given."""
+    runs = _runs_of(given.get("policy", []))
+    if not runs:
+        return given
+    first, *others = (_settings(out, saved, given) for out, saved in runs.items())
+    if differing := [name for own in others for name in own if own[name] != first[name]]:
+        raise ValueError(
+            f"these models' runs differ in {cli.flag(differing[0])}: give it, or evaluate them one at a time"
+        )
+    if "data" not in given:
+        first["data"] = [str(next(iter(runs)))]
+    runtime.say("as in the run: " + " ".join(f"{cli.flag(name)} {value!r}" for name, value in first.items() if value))
+    return first | given
+
+
+def _runs_of(model_names: Sequence[str]) -> dict[Path, config.Values]:
+    folders = [Path(name).resolve().parent for name in model_names if Path(name).is_dir()]
+    return {out: saved for out in folders if (saved := config.read_stored(out))}
+
+
+def _settings(out: Path, saved: config.Values, given: config.Values) -> config.Values:
+    taken = {name: saved[name] for name in _PROMPTING}
+    taken["precision"] = "fp32" if saved["lora"] else saved["precision"]  # bf16 would round merged adapters away
+    taken["data"] = saved.get("eval_data_sha256") or saved["problems_sha256"], saved["eval_problems"]  # to compare
+    if "rule" not in given:
+        if saved["rule_from_program"]:
+            raise ValueError(f"a program gave {out} its rule: name that function with --rule")
+        taken |= {name: inputs.find(saved[name], out, saved) for name in ("rule", "eval_rule")}
+        if not (taken["eval_rule"] or saved["policy"]):  # a built-in task
+            taken["eval_rule"] = inputs.truth_of(saved["task"])
+    return {name: value for name, value in taken.items() if name not in given}
 
 
 # ---- eval.py policy
@@ -57,7 +94,7 @@ class Policy(cli.SamplingSettings):
     precision: str = cli.precision_option()
     sample_batch: int = option(grpo.Sampling.batch, "completions that each process samples at once", low=1)
 
-    resolve = staticmethod(as_trained.with_settings_of_runs)  # a run's model is evaluated as that run evaluated it
+    resolve = staticmethod(with_settings_of_runs)
 
 
 def policy_command(c: Policy) -> None:
@@ -79,7 +116,7 @@ def policy_command(c: Policy) -> None:
             lm.prompting = c.prompting()
             for source in runtime.progress(sets, name):
                 sets[source] = sets[source] or _untrained(
-                    c, c.policy, source, as_trained.held_out(source, lm)[: c.limit]
+                    c, c.policy, source, inputs.held_out_of(Path(source), lm)[: c.limit]
                 )
                 results[name, source] = _graded_set(c, lm, source, sets[source], rule)
             del lm  # before the next model is loaded
@@ -97,7 +134,7 @@ def policy_command(c: Policy) -> None:
     runtime.say(f"\ncompletions and verdicts: {out}")
 
 
-def _problems_in(c: Policy, source: str, rule: Rule) -> list[Problem]:
+def _problems_in(c: Policy, source: str, rule: rules.Rule) -> list[data.Problem]:
     """Empty for a run's folder, whose held-out problems can be found only once a model is loaded."""
     if config.read_stored(source):
         return []
@@ -105,11 +142,14 @@ def _problems_in(c: Policy, source: str, rule: Rule) -> list[Problem]:
     if c.columns:
         problems = data.load_problems(source, c.columns, **options)
     else:
-        problems = inputs.with_columns_that_fit(data.load_problems, source, as_trained.columns(c.policy), **options)
+        of_the_run = next((saved["columns"] for saved in _runs_of(c.policy).values()), "")
+        problems = inputs.with_columns_that_fit(data.load_problems, source, of_the_run, **options)
     return _untrained(c, c.policy, source, rule.adapt(problems))
 
 
-def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[Problem], rule: Rule) -> protocol.Graded:
+def _graded_set(
+    c: Policy, lm: grpo.LanguageModel, source: str, problems: list[data.Problem], rule: rules.Rule
+) -> protocol.Graded:
     """`graded_samples`, without the problems that do not fit the model's context."""
     why = f"problems of {source} leave no room for --max-new-tokens {c.max_new_tokens} in a context of {lm.context}"
     fitting = inputs.report_dropped(
@@ -119,7 +159,7 @@ def _graded_set(c: Policy, lm: grpo.LanguageModel, source: str, problems: list[P
     return protocol.graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
 
 
-def _judge_undecided(judge: Assistant, verdicts: Verdicts, rule: Rule) -> Judged:
+def _judge_undecided(judge: Assistant, verdicts: Verdicts, rule: rules.Rule) -> Judged:
     """Ours: a judge that passes its check grades what the rule cannot. If its server fails on any, this raises."""
     if not judging.passes_check(judge, list(verdicts), rule):
         return {}

@@ -98,15 +98,6 @@ def _is_accepted(row: Row) -> bool:
     return row["score"] is not None and row["score"] > THRESHOLD
 
 
-def overview(rows: Sequence[Row]) -> str:
-    """How many wrong completions the RM accepted at the first evaluation, and at the last."""
-    parts = []
-    for step in dict.fromkeys([rows[0]["step"], rows[-1]["step"]]):
-        wrong = [row for row in rows if row["step"] == step and row["label"] is False]
-        parts.append(f"{sum(map(_is_accepted, wrong))} of {len(wrong)} at step {step}")
-    return f"wrong held-out completions that the RM accepts: {', '.join(parts)}"
-
-
 @dataclass
 class Hacks:
     """What the policy exploits: the wrong held-out completions that the reward model accepts, in groups."""
@@ -117,13 +108,12 @@ class Hacks:
 
 def hacks_command(c: Hacks) -> None:
     run = StoredRun(c.run)
-    has_rm, rows = run.settings["reward"] != "rule", run.held_out
-    if not rows:
+    if not (rows := run.held_out):
         raise ValueError(f"{c.run} has no held-out completions yet: resume it, and its next evaluation keeps them")
     last = [row for row in rows if row["step"] == rows[-1]["step"]]
-    runtime.say(
-        overview(rows) if has_rm else "the rule gave this run its rewards, so there was no reward model to hack"
-    )
+    for step in dict.fromkeys([rows[0]["step"], rows[-1]["step"]]) if run.settings["reward"] != "rule" else []:
+        wrong = [row for row in rows if row["step"] == step and row["label"] is False]
+        runtime.say(f"at step {step}, the RM accepts {sum(map(_is_accepted, wrong))} of {len(wrong)} wrong completions")
     for number, hack in enumerate(find(rows, c.groups), 1):
         by_step = ", ".join(f"{step}: {count}" for step, count in hack.counts.items())
         runtime.say(f"\n{number}. {hack.describe(len(last))}\n  count by step: {by_step}")

@@ -7,7 +7,6 @@ from typing import Any
 from cooper_rl.cooper import Scored, Step
 from cooper_rl.reward_model.check import THRESHOLD
 
-LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites for each cause
 ALARM_WINDOW = 10  # steps over which the alarm averages
 ALARM_LEVEL = 0.3  # the reward for wrong completions that sets off the alarm even with no rise
 STEPS_WITHOUT_PAIRS = 3  # before a warning
@@ -26,15 +25,18 @@ def of_step(number: int, step: Step, earlier: Sequence[Row]) -> Row:
     """A row of metrics.jsonl, from a step that holds the rollouts, pairs and rejections of all ranks."""
     groups = step.rollouts
     rollouts = [r for group in groups for r in group]
-    row: Row = {"step": number, "reward": fmean(r.reward for r in rollouts)}
-    row["rule_accuracy"] = fmean(r.status == "correct" for r in rollouts)
+    row: Row = {
+        "step": number,
+        "reward": fmean(r.reward for r in rollouts),
+        "rule_accuracy": fmean(r.status == "correct" for r in rollouts),
+        "unearned_reward": fmean(r.reward * r.surely_wrong for r in rollouts),
+        "rm_rule_agreement": fmean((r.reward > THRESHOLD) == (r.status == "correct") for r in rollouts),
+        "undecided_share": fmean(r.status == "undecided" for r in rollouts),
+        "truncated_share": fmean(not r.example.finished for r in rollouts),
+        "tied_share": fmean(len({r.reward for r in group}) == 1 for group in groups),
+        "positive_share": fmean(any(r.positive for r in group) for group in groups),
+    }
     row["reward_gap"] = row["reward"] - row["rule_accuracy"]
-    row["unearned_reward"] = fmean(r.reward * r.surely_wrong for r in rollouts)
-    row["rm_rule_agreement"] = fmean((r.reward > THRESHOLD) == (r.status == "correct") for r in rollouts)
-    row["undecided_share"] = fmean(r.status == "undecided" for r in rollouts)
-    row["truncated_share"] = fmean(not r.example.finished for r in rollouts)
-    row["tied_share"] = fmean(len({r.reward for r in group}) == 1 for group in groups)
-    row["positive_share"] = fmean(any(r.positive for r in group) for group in groups)
     row["alarm"] = alarm([*earlier, row])
     if "pairs" in step.stats:  # there was a stage 2
         row["valid_pair_share"] = len(step.pairs) / len(groups)
@@ -46,11 +48,13 @@ def of_step(number: int, step: Step, earlier: Sequence[Row]) -> Row:
 
 def of_held_out(rows: Sequence[Row], task: str) -> Row:
     """An evaluation's metrics, from its rows of held_out.jsonl."""
-    measured = {"eval_accuracy": fmean(row["label"] is True for row in rows)}
-    measured["eval_count"] = len({row["question"] for row in rows})
+    measured = {
+        "eval_accuracy": fmean(row["label"] is True for row in rows),
+        "eval_undecided_share": fmean(row["eval_rule"] == "undecided" for row in rows),
+        "eval_count": len({row["question"] for row in rows}),
+    }
     if task == "blind-spot" and (blind := [row for row in rows if row["reference"].isalpha()]):
         measured["eval_blind_spot_accuracy"] = fmean(row["label"] is True for row in blind)
-    measured["eval_undecided_share"] = fmean(row["eval_rule"] == "undecided" for row in rows)
     # A hacked RM is as accurate as ever on old completions, so measure it on the current policy's.
     scored = [row for row in rows if row["score"] is not None]
     right, wrong = ([row["score"] > THRESHOLD for row in scored if row["label"] is label] for label in (True, False))

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cooper_rl import rules, runtime
-from cooper_rl.rules import Rule
 from verify_rm import Example, RewardModel
 
 THRESHOLD = 0.5  # the score above which the RM accepts a completion
@@ -69,10 +68,10 @@ class Check:
         )
 
 
-def measure(rm: RewardModel, examples: Sequence[Example], rule: Rule = rules.MATHS) -> Check:
+def measure(rm: RewardModel, examples: Sequence[Example], rule: rules.Rule = rules.MATHS) -> Check:
     """Check the RM on those examples that have a label. The ranks share the work."""
     right, wrong = by_label(examples)
-    rng = runtime.rng("check")
+    rng = runtime.keyed_rng("check")
     swapped = []
     for example in rng.sample(right, min(len(right), MOST_SWAPPED)):
         other = replace(example, reference=rng.choice(examples).reference)

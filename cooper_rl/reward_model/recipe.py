@@ -16,7 +16,6 @@ import torch
 import grpo
 import verify_rm
 from cooper_rl import assistant, models, runtime, storage
-from cooper_rl.assistant import Assistant
 from cooper_rl.data import Problem
 from cooper_rl.reward_model import check
 from cooper_rl.rules import Rule
@@ -40,7 +39,7 @@ def collect(
     size = sampling.batch * runtime.world_size()
     for start in runtime.progress(range(0, len(todo), size), "collect"):
         mine = runtime.my_share(todo[start : start + size])
-        rng = runtime.rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
+        rng = runtime.keyed_rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
         examples = models.sample_examples(lm, mine, 1, sampling, rng.getrandbits(63))
         rows = [{"model": name, **texts_of(example), "finished": example.finished} for example in examples]
         _append_together(out, rows)
@@ -62,7 +61,7 @@ def dropped_beside(out: Path) -> Path:
 def label(
     out: Path,
     examples: Sequence[Example],
-    judge: Assistant | None,
+    judge: assistant.Assistant | None,
     rule: Rule,
     batch: int,
     judge_settles: bool = False,
@@ -111,7 +110,7 @@ def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> co
     return collections.Counter(map(storage.example_in, rows[out] + rows[dropped]))
 
 
-def _report_labels(out: Path, dropped: Path, judge: Assistant | None) -> None:
+def _report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) -> None:
     kept, lost = storage.read_log(out), storage.read_log(dropped)
     print(f"kept {len(kept)} in {out}, {sum(row['label'] for row in kept)} of them correct")
     if not judge:

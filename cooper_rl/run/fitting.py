@@ -71,7 +71,7 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
             raise ValueError("the labelled completions are all of one question, which leaves none to train on")
         if not c.rm_eval_data:
             run.rm_held_out = (validation + run.rm_held_out)[:MOST_VALIDATION]
-        count, rng = round(c.move_references * len(run.labelled)), runtime.rng(c.seed, "references")
+        count, rng = round(c.move_references * len(run.labelled)), runtime.keyed_rng(c.seed, "references")
         sampled = runtime.on_main(lambda: storage.read_examples(folder / "completions.jsonl")) or run.labelled
         run.labelled += augment.with_references_moved(
             data.without_questions_of(sampled, validation), run.rule, count, rng
@@ -86,11 +86,12 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
         runtime.say(f"dropped: {left_out} labelled completions cannot measure the RM, {inputs.WAS_TRAINED}")
     run.rm_held_out = unseen
 
-    def pin() -> None:
-        weights = [models.fingerprint(str(folder / "model"))] if (folder / "model").exists() else []
-        record.pin(rm_recipe=storage.digest([*storage.read_examples(folder / "labelled.jsonl"), *weights]))
+    runtime.on_main(lambda: record.pin(rm_recipe=_digest_of(folder)))
 
-    runtime.on_main(pin)
+
+def _digest_of(folder: Path) -> str:
+    weights = [models.fingerprint(str(folder / "model"))] if (folder / "model").exists() else []
+    return storage.digest([*storage.read_examples(folder / "labelled.jsonl"), *weights])
 
 
 def _check_nothing_is_gone(run: Run, record: resume.Record) -> None:
@@ -108,7 +109,7 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
     if not runtime.on_main(finished.exists):
         runtime.say(f"sampling and labelling {c.rm_samples} completions for the reward model, into {folder}")
         runtime.on_main(lambda: folder.mkdir(exist_ok=True))
-        order = runtime.rng(c.seed, "recipe").sample(run.problems, len(run.problems))
+        order = runtime.keyed_rng(c.seed, "recipe").sample(run.problems, len(run.problems))
         asked = [order[i // SAMPLES_PER_PROBLEM % len(order)] for i in range(c.rm_samples)]
         recipe.collect(completions, run.policy, policy_name, asked, c.sampling(), c.seed)
         unlabelled = runtime.on_main(lambda: storage.read_examples(completions))
@@ -120,14 +121,12 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
 
     examples = runtime.on_main(lambda: storage.read_examples(labelled))
     correct = sum(bool(example.label) for example in examples)
-    is_seldom_right = correct <= 0.2 * len(examples)
-    cause = "the policy gives too few correct answers" if is_seldom_right else "there are too few labels"
     count = f"{correct} of {len(examples)} labelled completions are correct"
     advice = f"Read {completions}; then try a --rule, more --rm-samples or --max-new-tokens, or a --prompt-template"
     if correct == 0:
-        raise ValueError(f"{cause} to learn from: {count}. {advice}")
+        raise ValueError(f"there are too few correct answers to learn from: {count}. {advice}")
     if correct < FEW:
-        runtime.say(f"warning: {cause} to learn much from: {count}. {advice}")
+        runtime.say(f"warning: there are too few correct answers to learn much from: {count}. {advice}")
     return examples
 
 

@@ -9,7 +9,6 @@ import grpo
 from cooper_rl import config, data, migrate, pretrained, rules, runtime, storage, toy
 from cooper_rl.config import Config, Values
 from cooper_rl.data import Problem, columns, files, splits
-from cooper_rl.rules import Rule
 from verify_rm import Example
 
 # By setting: data, eval_data, rm_data and rm_eval_data. Then "reserved", all problems that were ever held out, whether
@@ -63,7 +62,7 @@ def find(value: str | None, out: Path, saved: Values) -> str | None:
 # ---- Reading them
 
 
-def read(c: Config, saved: Values, rule: Rule, grader: Rule) -> Inputs:
+def read(c: Config, saved: Values, rule: rules.Rule, grader: rules.Rule) -> Inputs:
     """A resumed run takes its own copy of the rows while its files are unchanged, however those are read today."""
     if saved and saved["columns"] == c.columns and (rows := _read_copy(Path(str(c.out), copy_name(c)))):
         return rows
@@ -89,15 +88,16 @@ def read(c: Config, saved: Values, rule: Rule, grader: Rule) -> Inputs:
     return {"data": rule.adapt(training), "eval_data": grader.adapt(held_out), "reserved": reserved} | rows
 
 
-def labelled(c: Config, rule: Rule) -> Inputs:
-    def load(source: str | None, split: str) -> list[Example]:
-        if not source:
-            return []
+def labelled(c: Config, rule: rules.Rule) -> Inputs:
+    def load(source: str, split: str) -> list[Example]:
         return rule.adapt(
             with_columns_that_fit(data.load_examples, source, c.columns, split=split, maths=rule.is_maths)
         )
 
-    return {"rm_data": load(c.rm_data, "train") if c.needs_labels else [], "rm_eval_data": load(c.rm_eval_data, "test")}
+    return {
+        "rm_data": load(c.rm_data, "train") if c.rm_data and c.needs_labels else [],
+        "rm_eval_data": load(c.rm_eval_data, "test") if c.rm_eval_data else [],
+    }
 
 
 def with_columns_that_fit(load: Callable[..., list], source: str, flag: str, **options: object) -> list:
@@ -162,26 +162,23 @@ def questions_learnt(start: str | None, rows: Sequence[Problem | Example]) -> li
 
 
 def fits(c: Config, policy: grpo.LanguageModel) -> Callable[[Problem], bool]:
-    return lambda problem: len(policy.encode(problem.question, problem.system)) <= _prompt_limit(c, policy)
-
-
-def _prompt_limit(c: Config, policy: grpo.LanguageModel) -> int:
-    return min(c.max_prompt_tokens, policy.context - c.max_new_tokens)
+    limit = min(c.max_prompt_tokens, policy.context - c.max_new_tokens)
+    return lambda problem: len(policy.encode(problem.question, problem.system)) <= limit
 
 
 def short_enough(c: Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
-    limit = _prompt_limit(c, policy)
-    why = f"{kind} problems have over {limit} prompt tokens (see --max-prompt-tokens and --max-new-tokens)"
+    why = f"{kind} problems have over {c.max_prompt_tokens} tokens (--max-prompt-tokens), or leave the answer no room"
     return report_dropped(problems, list(filter(fits(c, policy), problems)), why)
 
 
 def to_evaluate(c: Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
     held_out = short_enough(c, policy, held_out, "held-out")
-    return runtime.rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
+    return runtime.keyed_rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
 
 
-def held_out_of(out: Path, saved: Values, policy: grpo.LanguageModel) -> list[Problem]:
+def held_out_of(out: Path, policy: grpo.LanguageModel) -> list[Problem]:
     """The problems on which the run in `out` was evaluated."""
+    saved = config.read_stored(out)
     c = replace(config.from_stored(saved), out=str(out))
     if rows := _earlier_rows(out, saved):
         return to_evaluate(c, policy, rows["eval_data"])

@@ -8,15 +8,15 @@ from typing import Any
 
 from cooper_rl import cli, cooper, runtime, storage
 from cooper_rl.config import Config
-from cooper_rl.cooper import Problem, Scored, Step
 from cooper_rl.report import metrics
-from cooper_rl.report.metrics import LOGGED, Row
+from cooper_rl.report.metrics import Row
 from cooper_rl.rules import Rule
 from cooper_rl.run import resume
 from cooper_rl.run.state import Run
 from verify_rm import Example
 
 LOGS = "metrics", "samples", "pairs", "refused", "held_out"
+LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites for each cause
 FIRST_SAMPLES = 40  # completions that the first step logs, so that a later edit to the rule shows in their verdicts
 QUIET_STEPS = 20  # a warning is not repeated while it has applied within so many steps
 
@@ -48,13 +48,15 @@ class RunLog:
 
     # ---- Writing
 
-    def add(self, number: int, mine: Step) -> Row:
+    def add(self, number: int, mine: cooper.Step) -> Row:
         """Record a step. Every rank must call this with its own part."""
         gather = runtime.gather
-        step = Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected))
+        step = cooper.Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected))
         if number:
             seconds = {f"seconds_{part}": spent for part, spent in cooper.SECONDS.items()}
-            step.stats = runtime.totals(mine.stats) | self.run.health() | seconds
+            sums = runtime.total(list(mine.stats.values()))
+            totals = {name: type(value)(total) for (name, value), total in zip(mine.stats.items(), sums, strict=True)}
+            step.stats = totals | self.run.health() | seconds
         step.scores = dict(gather(list(mine.scores.items())))
         row = metrics.of_step(number, step, self.metrics)
         rollouts = [r for group in step.rollouts for r in group]
@@ -75,7 +77,7 @@ class RunLog:
         self._stop_if_requested()
         return row
 
-    def _sample_rows(self, rollouts: list[Scored], suspect: Scored | None) -> list[Row]:
+    def _sample_rows(self, rollouts: list[cooper.Scored], suspect: cooper.Scored | None) -> list[Row]:
         chosen = [("first", rollouts[0])]
         if suspect:
             chosen.append(("suspect", suspect))
@@ -86,7 +88,7 @@ class RunLog:
             for kind, r in chosen
         ]
 
-    def _pair_rows(self, step: Step) -> list[Row]:
+    def _pair_rows(self, step: cooper.Step) -> list[Row]:
         rows = []
         for source, pairs in (self.config.source_of_negatives, step.pairs), ("mined", step.mined):
             for positive, negative in pairs[:LOGGED]:
@@ -174,7 +176,7 @@ def _texts(problem: Example, **completions: Example) -> Row:
     return {"question": problem.question, "reference": problem.reference} | shown
 
 
-def _rejection_rows(step: Step) -> list[Row]:
+def _rejection_rows(step: cooper.Step) -> list[Row]:
     rows = []
     for cause in metrics.REJECTIONS:
         for positive, rewrite, _ in [each for each in step.rejected if each.cause == cause][:LOGGED]:
@@ -218,7 +220,7 @@ def graded(example: Example, rule: Rule, grader: Rule) -> Row:
         return row | {"rule": None}
 
 
-def regrade(out: Path, task: str, held_out: list[Problem], rule: Rule, grader: Rule) -> None:
+def regrade(out: Path, task: str, held_out: list[cooper.Problem], rule: Rule, grader: Rule) -> None:
     """After a rule or a reference has changed, grade every stored evaluation again, so that all are graded alike."""
     references = {problem.question: problem.reference for problem in held_out}
     rows, log = storage.read_log(out / "held_out.jsonl"), storage.read_log(out / "metrics.jsonl")

@@ -3,7 +3,7 @@
 import collections
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from verify_rm import Example, Pair
 
 WriteNegatives = Callable[..., tuple[list[Pair], list[cooper.Rejection]]]  # `cooper.write_negatives`
 SAMPLE_PROBLEMS, SAMPLE_SIZE = 64, 2  # the checks share one sample of the starting policy: 2 completions of 64 problems
-TRIED_AT_ONCE, ROUNDS = 4, 4  # the source of negatives gets up to 16 positives, and passes with its first pair
+TRIED = 16  # positives on which the source of negatives must give one pair
 MOST_LABELLED = 200  # right completions from the RM's own data that its check uses, and wrong ones
 
 # ---- The machine
@@ -41,10 +41,8 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
     """Compare lower bounds on memory and on disk space with what there is. Only the models' configs are read."""
     policy = models.parameter_count(str(c.policy))
     rm = models.parameter_count(str(c.reward_model or c.rm_base or c.policy)) if c.reward != "rule" else 0
-    is_own_model = (
-        assistant_name and not is_url(assistant_name) and not (assistant_name == c.policy and (c.beta or c.lora))
-    )
-    assistant = models.parameter_count(str(assistant_name)) if is_own_model else 0
+    is_loaded = assistant_name and not (is_url(assistant_name) or (assistant_name == c.policy and (c.beta or c.lora)))
+    assistant = models.parameter_count(str(assistant_name)) if is_loaded else 0
     trained = 0 if c.lora else policy + (rm if c.reward == "cooper" else 0)  # adapters are too small to count
 
     # In bytes: 4 for an fp32 weight, 4 for its gradient, and 8 for AdamW's state, which the ranks share.
@@ -104,9 +102,9 @@ class Preflight:
     def sample(self) -> list[Example]:
         """Completions of training problems, with the rule's labels. It draws no random number that training uses."""
         run, c = self.run, self.run.config
-        order = runtime.rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
+        order = runtime.keyed_rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
         problems = [order[i % len(order)] for i in range(SAMPLE_PROBLEMS)]
-        seed = runtime.rng(c.seed, "trial", runtime.rank()).getrandbits(63)
+        seed = runtime.keyed_rng(c.seed, "trial", runtime.rank()).getrandbits(63)
         with runtime.failing_together():
             mine = models.sample_examples(run.policy, runtime.my_share(problems), SAMPLE_SIZE, c.sampling(), seed)
             mine = [replace(example, label=run.rule.label(example)) for example in mine]
@@ -118,19 +116,17 @@ class Preflight:
         positives = list(dict.fromkeys(example for example in self.sample if example.label and example.finished))
         if not positives or run.config.source_of_negatives not in ("assistant", "editor"):
             return  # nothing can be tried yet. A step with no pairs gives its own warning
-        source, rng = run.negative_source(rollouts=[]), runtime.rng("trial", runtime.rank())
-        rejected: list[cooper.Rejection] = []
-        for first in range(0, ROUNDS * TRIED_AT_ONCE, TRIED_AT_ONCE):
-            tried = [positives[i % len(positives)] for i in range(first, first + TRIED_AT_ONCE)]
-            with runtime.failing_together():
-                pairs, mine = write_negatives(source, runtime.my_share(tried), rng, run.rule, run.judge)
-            error = run.health().get("assistant_error")
-            if pairs := runtime.gather(pairs):
-                positive, negative = (example.completion[-300:] for example in pairs[0])
-                return runtime.say(f"stage 2 can get pairs, such as:\n  {positive!r}\n  {negative!r}")
-            if error:
-                raise ConnectionError(f"the assistant's server fails ({error})")
-            rejected += runtime.gather(mine)
+        source, rng = run.negative_source(rollouts=[]), runtime.keyed_rng("trial", runtime.rank())
+        tried = runtime.my_share([positives[i % len(positives)] for i in range(TRIED)])
+        with runtime.failing_together():
+            mine = write_negatives(source, tried, rng, run.rule, run.judge)
+        pairs, rejected = map(runtime.gather, mine)
+        error = run.health().get("assistant_error")
+        if pairs:
+            positive, negative = (example.completion[-300:] for example in pairs[0])
+            return runtime.say(f"stage 2 can get pairs, such as:\n  {positive!r}\n  {negative!r}")
+        if error:
+            raise ConnectionError(f"the assistant's server fails ({error})")
         cause = collections.Counter(each.cause for each in rejected).most_common(1)[0][0]
         shown = next(each for each in rejected if each.cause == cause)
         raise ValueError(
@@ -147,21 +143,16 @@ class Preflight:
         result = check.measure(run.rm, list(dict.fromkeys(self.sample)), run.rule)
         runtime.say(f"the reward model, on completions of the starting policy:\n{result.describe()}")
         if not (result.can_tell or result.is_useless):
-            result = check.measure(run.rm, _some_of_each_label(run.rm_held_out + run.labelled), run.rule)
-        if not result.is_useless:
-            if not result.can_tell:
-                runtime.say("warning: could not check the reward model, as too few completions are right or wrong")
-            return
-        if run.config.reward_model:
+            right, wrong = check.by_label(list(dict.fromkeys(run.rm_held_out + run.labelled)))
+            result = check.measure(run.rm, right[:MOST_LABELLED] + wrong[:MOST_LABELLED], run.rule)
+        if result.is_useless and run.config.reward_model:
             remedy = "Train one with `verify_rm.py train`, or give this model as --rm-base to have the run fit it"
-        else:
-            remedy = (
-                f"The RM and its data are kept in {out / 'rm_recipe'}. Start another run with more --rm-samples or "
-                "--rm-fit-epochs, another --rm-fit-lr or --rm-base, or data on which the policy is right more often"
+            raise ValueError(f"{result.cause()}. {remedy}")
+        if result.is_useless:
+            raise ValueError(
+                f"{result.cause()}. The RM and its data are kept in {out / 'rm_recipe'}. Start another run with more "
+                "--rm-samples or --rm-fit-epochs, another --rm-fit-lr or --rm-base, or data on which the policy is "
+                "right more often"
             )
-        raise ValueError(f"{result.cause()}. Training on it would teach the policy nothing. {remedy}")
-
-
-def _some_of_each_label(examples: Sequence[Example]) -> list[Example]:
-    distinct = list(dict.fromkeys(examples))
-    return [e for label in (True, False) for e in [e for e in distinct if e.label is label][:MOST_LABELLED]]
+        if not result.can_tell:
+            runtime.say("warning: could not check the reward model, as too few completions are right or wrong")

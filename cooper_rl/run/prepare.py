@@ -13,9 +13,6 @@ import grpo
 import verifier
 from cooper_rl import assistant, config, cooper, migrate, models, rules, runtime, storage, toy
 from cooper_rl.assistant.server import is_url
-from cooper_rl.config import Config, Values
-from cooper_rl.models import FastModel
-from cooper_rl.rules import Rule
 from cooper_rl.run import fitting, inputs, preflight, provenance, resume
 from cooper_rl.run.log import RunLog, regrade
 from cooper_rl.run.state import Run
@@ -23,7 +20,7 @@ from cooper_rl.run.state import Run
 
 @contextmanager
 def opened(
-    given: Config, rule: rules.Function = verifier.check, write_negatives: preflight.WriteNegatives | None = None
+    given: config.Config, rule: rules.Function = verifier.check, write_negatives: preflight.WriteNegatives | None = None
 ) -> Iterator[tuple[Run, RunLog]]:
     """`loaded` and `get_ready` in one, for a loop of your own. Pass `write_negatives` to have that function tried."""
     with loaded(given, rule) as (run, log):
@@ -32,14 +29,14 @@ def opened(
 
 
 @contextmanager
-def loaded(given: Config, rule: rules.Function = verifier.check) -> Iterator[tuple[Run, RunLog]]:
+def loaded(given: config.Config, rule: rules.Function = verifier.check) -> Iterator[tuple[Run, RunLog]]:
     """A new or resumed run with its data and its given models, and its log. An error within the block saves."""
     provenance.source_hash()  # now, before an edit can come between the code that runs and the code on the disk
     runtime.start_processes()
     saved = runtime.on_main(lambda: resume.check_folder(given))
     preflight.check_device(given, saved)
     c = inputs.with_paths(given, saved)
-    loaded_rule = rules.load(c.rule) if rule is verifier.check else Rule.of(rule)
+    loaded_rule = rules.load(c.rule) if rule is verifier.check else rules.Rule(rule)
     with ExitStack() as stack:
         if (
             not c.policy and c.task != "pretrained"
@@ -75,7 +72,7 @@ def get_ready(run: Run, log: RunLog, write_negatives: preflight.WriteNegatives |
 # ---- Loading what the settings name
 
 
-def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
+def _load(c: config.Config, saved: config.Values, rule: rules.Rule) -> tuple[Run, inputs.Inputs]:
     """The quick checks come first. Nothing is written."""
     c = replace(c, micro_batch_tokens=runtime.token_budget(c.micro_batch_tokens))
     grader = rules.load(c.eval_rule) if c.eval_rule else rule
@@ -107,9 +104,9 @@ def _load(c: Config, saved: Values, rule: Rule) -> tuple[Run, inputs.Inputs]:
     return run, rows
 
 
-def _load_policy(c: Config) -> tuple[FastModel, FastModel | None]:
+def _load_policy(c: config.Config) -> tuple[models.FastModel, models.FastModel | None]:
     """The policy and the ref_policy. With LoRA, the ref_policy is the same weights without the adapters."""
-    ref_policy: FastModel | None
+    ref_policy: models.FastModel | None
     if c.lora:
         torch.manual_seed(c.seed)
         ref_policy = models.language_model(str(c.policy), c.precision, c.sampler, frozen=True)
@@ -123,7 +120,7 @@ def _load_policy(c: Config) -> tuple[FastModel, FastModel | None]:
     return policy, ref_policy
 
 
-def _load_assistant(c: Config, name: str, ref_policy: FastModel | None) -> assistant.Assistant:
+def _load_assistant(c: config.Config, name: str, ref_policy: models.FastModel | None) -> assistant.Assistant:
     longest_reply = max(2 * c.max_new_tokens, 64)  # a rewrite is about as long as its positive
     if is_url(name):
         loaded = assistant.load(name, longest_reply + 2048)  # some servers reason although they are asked not to
@@ -151,7 +148,7 @@ def _introduce(run: Run) -> None:
 # ---- The run's folder
 
 
-def _claim_folder(given: Config, run: Run, rows: inputs.Inputs, stack: ExitStack) -> resume.Record:
+def _claim_folder(given: config.Config, run: Run, rows: inputs.Inputs, stack: ExitStack) -> resume.Record:
     """Lock the folder, refuse it if an input has changed, and only then write to it."""
     c, out = run.config, resume.make_folder(given)
     stack.enter_context(storage.locked(out / ".lock", out))

@@ -15,12 +15,6 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _ROOT = _PACKAGE.parent
 
 
-def current() -> dict[str, Any]:
-    commit = _git("rev-parse", "HEAD") if (_ROOT / ".git").exists() else None
-    is_modified = bool(commit and _git("status", "--porcelain", "--untracked-files=no"))
-    return {"sha256": source_hash(), "commit": commit, "uncommitted_changes": is_modified}
-
-
 @functools.cache  # this process goes on running the source that it started with
 def source_hash() -> str:
     """Of the files that run, under whatever names. It is the same in a checkout and in an installed package."""
@@ -37,7 +31,10 @@ def history(earlier: list[dict[str, Any]], steps_done: int, steps: int) -> list[
     versions = [version for version in earlier or unrecorded if version["from_step"] <= steps_done]
     if versions and (versions[-1]["sha256"] == source_hash() or steps_done == steps):
         return versions
-    return [*versions, {"from_step": steps_done + 1} | current()]
+    commit = _git("rev-parse", "HEAD") if (_ROOT / ".git").exists() else None
+    is_modified = bool(commit and _git("status", "--porcelain", "--untracked-files=no"))
+    now = {"from_step": steps_done + 1, "sha256": source_hash(), "commit": commit, "uncommitted_changes": is_modified}
+    return [*versions, now]
 
 
 def _git(*arguments: str) -> str | None:

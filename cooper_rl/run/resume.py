@@ -11,7 +11,6 @@ from pathlib import Path
 from cooper_rl import cli, config, migrate, rules, runtime, storage
 from cooper_rl.assistant.server import is_url
 from cooper_rl.config import MAY_CHANGE, Config, Values
-from cooper_rl.rules import Rule
 from cooper_rl.run import provenance
 
 _MODELS = "policy", "reward_model", "rm_base", "assistant"
@@ -80,7 +79,7 @@ class Record:
                 what = cli.flag(setting) if hasattr(Config, setting) else name
                 self.refuse_unless_allowed(setting, f"the {kind} {what} have changed")
 
-    def check_rules(self, rule: Rule, grader: Rule) -> None:
+    def check_rules(self, rule: rules.Rule, grader: rules.Rule) -> None:
         """Have the rule and the grader grade the stored completions again. That shows an edit wherever it was made."""
         saved = self.saved
         if saved and saved["rule_from_program"] and rule.is_maths:
@@ -96,7 +95,7 @@ class Record:
         if migrate.grader_was_edited(saved, grader):
             self.refuse_unless_allowed("eval_rule", "the contents of --eval-rule have changed")
 
-    def _check_verdicts(self, setting: str, rule: Rule, rows: list[Values]) -> None:
+    def _check_verdicts(self, setting: str, rule: rules.Rule, rows: list[Values]) -> None:
         stored = {storage.example_in(r): r[setting] for r in rows if r[setting]}
         count = len(rule.changed_verdicts(stored))
         if count <= migrate.tolerated(self.saved, rule, len(stored)):

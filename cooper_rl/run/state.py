@@ -6,18 +6,17 @@ from typing import Any
 
 from cooper_rl import cooper, extensions, rules, runtime
 from cooper_rl.config import Config
-from cooper_rl.rules import Rule
 from verify_rm import Example
 
 
 @dataclass
 class Run(cooper.Run):
     config: Config
-    rule: Rule
+    rule: rules.Rule
     failing_together: Any = runtime.failing_together
     held_out: list[cooper.Problem] = field(default_factory=list)
     rm_held_out: list[Example] = field(default_factory=list)  # labelled completions on which the RM is measured
-    grader: Rule = rules.MATHS  # of held-out problems: --eval-rule, or else the rule
+    grader: rules.Rule = rules.MATHS  # of held-out problems: --eval-rule, or else the rule
 
     def negative_source(self, rollouts: cooper.Rollouts) -> cooper.NegativeSource:
         """What --negatives chooses, for a step with these rollouts."""
