@@ -376,7 +376,7 @@ class LanguageModel:
 
     def decoders(self, prompts: list[list[int]], sampling: Sampling) -> Iterator["Decoder"]:
         """A decoder for each batch of rows. `FastModel` first splits long rows further, and then calls this method."""
-        for start in progress(range(0, len(prompts), sampling.batch), "batches"):
+        for start in range(0, len(prompts), sampling.batch):
             yield self.new_decoder(prompts[start : start + sampling.batch], sampling)
 
     def new_decoder(self, prompts: list[list[int]], sampling: Sampling) -> "Decoder":

@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import errno
+import importlib.util
 import inspect
 import io
 import math
@@ -34,6 +35,10 @@ JUDGE_SETTLES_HELP = "where the rule is undecided, take the judge's verdict as t
 def precision_option() -> Any:
     meaning = "the dtype of matmuls; auto is bf16 on a GPU that has it"
     return option("auto", meaning, choices=("auto", "fp32", "bf16"), heading="memory and speed")
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
 
 
 def flag(name: str) -> str:
@@ -126,6 +131,9 @@ def check_value(field: dataclasses.Field, value: Any) -> None:
         raise ValueError(f"{flag(field.name)} must be at least {low}")
     if value is not None and choices and value not in choices:
         raise ValueError(f"{flag(field.name)} must be one of {', '.join(choices)}")
+    package = {"lora": "peft", "tensorboard": "tensorboard"}.get(field.name)
+    if value and package and not importlib.util.find_spec(package):
+        raise ValueError(f"{flag(field.name)} needs a package: pip install {package}")
     may_be_url = field.name in ("assistant", "judge") and value and not os.path.exists(value)
     if may_be_url and re.match(r"[^#]*@|.*\?", value):  # "http://me:KEY@host", "http://host?key=KEY"
         raise ValueError(f"{flag(field.name)} is stored and shown, so its URL may hold no key: use COOPER_API_KEY")

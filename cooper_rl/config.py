@@ -3,7 +3,6 @@
 `resolve` gives each setting its value. `--help` shows the values that go with the other flags on its command line.
 """
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -193,9 +192,6 @@ class Config(cli.TrainingSettings, cli.SamplingSettings, cooper.Settings):  # ty
             raise ValueError("the policy needs problems to train on: add --data, with a file or a name such as gsm8k")
         if self.resume and not self.out:
             raise ValueError("--resume needs --out, the folder of the run")
-        for name, package in ("tensorboard", "tensorboard"), ("lora", "peft"):
-            if getattr(self, name) and not importlib.util.find_spec(package):
-                raise ValueError(f"--{name} needs a package: pip install {package}")
 
 
 # ---- From flags to settings

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TextIO, TypeVar
 
@@ -104,6 +104,14 @@ def on_main(action: Callable[[], T]) -> T:
     with failing_together():
         outcome = [action()] if rank() == 0 else []
     return gather(outcome)[0]
+
+
+@contextmanager
+def entered_on_main(context: AbstractContextManager) -> Iterator[None]:
+    """Hold a context, such as a lock, on rank 0."""
+    with ExitStack() as stack:
+        on_main(lambda: stack.enter_context(context))
+        yield
 
 
 def say(message: str, file: TextIO | None = None) -> None:

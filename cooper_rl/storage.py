@@ -121,8 +121,9 @@ def check_writable(folder: Path) -> None:
 
 
 @contextmanager
-def locked(lock: Path, what: Path) -> Iterator[None]:
+def locked(what: Path) -> Iterator[None]:
     """Be the only writer of `what`. The system frees the lock if the process is killed."""
+    lock = what / ".lock" if what.is_dir() else what.resolve().with_name(f".{what.resolve().name}.lock")
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
@@ -135,13 +136,9 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
 def claimed(path: Path) -> Iterator[None]:
     """Be the only writer of a file that is new or empty."""
     check_writable(path.resolve().parent)
-    with locked(_lock_beside(path), path):
+    with locked(path):
         refuse_to_overwrite(path)
         yield
-
-
-def _lock_beside(path: Path) -> Path:
-    return path.resolve().with_name(f".{path.resolve().name}.lock")
 
 
 # ---- Models
@@ -269,6 +266,10 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def texts_of(example: Example, role: str = "completion") -> dict[str, Any]:
+    return {"question": example.question, "reference": example.reference, role: example.completion}
+
+
 def example_in(row: dict[str, Any]) -> Example:
     """A row's texts, without any label."""
     return Example(row["question"], row["reference"], row["completion"], finished=row.get("finished", True))
@@ -306,7 +307,7 @@ def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[
     first = logs[0].resolve()
     beside = first.with_name(f"{first.name}.settings.json")
     check_writable(first.parent)
-    with locked(_lock_beside(first), logs[0]):
+    with locked(first):
         saved, settings = read_json(beside), json.loads(json.dumps(settings))
         if beside.exists() and "cooper_command" not in saved:
             raise FileExistsError(f"{beside} holds something else: choose another --out")

@@ -143,20 +143,23 @@ def no_curves(request, monkeypatch):
     monkeypatch.setattr(plots, "draw", draw)
 
 
-@pytest.fixture(autouse=True)
-def no_gates(request, monkeypatch):
-    """Random RMs and scripted assistants would stop a run before step 1, so they do only in tests marked `gates`."""
+@pytest.fixture
+def flags(assets, request, monkeypatch):
+    """cooper.py's flags for a quick run of the paper's method on the assets; later flags override these.
+
+    The assets' RM is random, which would rightly stop a run. So that check is off, except in tests marked `gates`.
+    """
     if not request.node.get_closest_marker("gates"):
         monkeypatch.setattr(check.Check, "is_useless", False)
-        monkeypatch.setattr(preflight.Preflight, "try_negatives", lambda *_: None)
+    given = f"--policy {assets}/policy --reward-model {assets}/rm --data {assets}/problems.jsonl --steps 3"
+    given += " --prompts-per-step 4 --group-size 8 --max-new-tokens 2 --lr 1e-2 --rm-lr 1e-2 --warmup 4 --no-guarded"
+    return given.split()
 
 
 @pytest.fixture
-def flags(assets):
-    """cooper.py's flags for a quick run on the assets; later flags override these."""
-    given = f"--policy {assets}/policy --reward-model {assets}/rm --data {assets}/problems.jsonl --steps 3"
-    given += " --prompts-per-step 4 --group-size 8 --max-new-tokens 2 --lr 1e-2 --rm-lr 1e-2 --warmup 4"
-    return given.split()
+def any_negatives(monkeypatch):
+    """For tests of what happens at the steps, with an assistant that would stop the run before them."""
+    monkeypatch.setattr(preflight.Preflight, "try_negatives", lambda *_: None)
 
 
 def with_no_rm(flags):
@@ -272,7 +275,11 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.reply(body)
         if isinstance(reply, int):
             return self.send(reply, {"error": {"message": "refused"}})
-        self.send(200, {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []})
+        self.send(
+            200,
+            {"choices": [{"message": {"content": reply[0]}, "finish_reason": reply[1]}] if reply else []}
+            | self.server.extras,
+        )
 
     def send(self, status, body):
         self.server.headers = str(self.headers)
@@ -293,7 +300,7 @@ def server(monkeypatch):
     monkeypatch.setattr(served.random, "uniform", lambda *_: 0.01)  # shortens the waits between tries
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.models, server.requests = f"http://127.0.0.1:{server.server_port}/v1", ["m"], []
-        server.reply = lambda body: ("OK", "stop")
+        server.reply, server.extras = lambda body: ("OK", "stop"), {}
         server.handle_error = lambda *_: None  # a client that has given up leaves a broken pipe
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

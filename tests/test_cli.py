@@ -70,3 +70,19 @@ def test_repeated_stop_flags_add_up_and_data_needs_a_policy():
     assert config.parse("--columns question=a --columns label=b".split()).columns == "question=a,label=b"
     with pytest.raises(ValueError, match="add --policy"):
         cooper.train(config.Config(data="mine.jsonl"))
+
+
+def slip_in_unpacking(*_):
+    first, second = range(3)
+    return first + second
+
+
+def slip_raised(*_):
+    raise ValueError("my own check")
+
+
+@pytest.mark.parametrize("slip", [slip_in_unpacking, slip_raised, lambda *_: open("no such file")])  # noqa: SIM115
+def test_a_slip_in_the_code_keeps_its_traceback(train, monkeypatch, slip):
+    monkeypatch.setattr("grpo.group_advantages", slip)
+    with pytest.raises((ValueError, FileNotFoundError)):
+        train()

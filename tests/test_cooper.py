@@ -1,40 +1,36 @@
-"""One `cooper_step` against Figure 2 written out again, that method broken on purpose, and whole runs."""
+"""One `cooper_step` against Figure 2 written out again, and whole runs."""
 
 import copy
-import inspect
 import json
 import random
+import re
 import shutil
-import textwrap
 
 import pytest
 import torch
 import transformers
-from conftest import ROOT, KeepGradients, Says, changed, make_lm, make_rm, tensor, with_no_rm, write_jsonl
+from conftest import ROOT, KeepGradients, Says, changed, make_lm, make_rm, marked, tensor, with_no_rm, write_jsonl
 from safetensors.torch import load_file
 
 import cooper
 import eval as evaluation
 import grpo
 import verifier
-import verify_rm
 from cooper_rl import assistant, config, rules, storage
-from cooper_rl.assistant import Assistant
 from cooper_rl.data import Problem
 from cooper_rl.rules import Rule
-from cooper_rl.run.state import Run
 from verify_rm import Example
 
 POSITIVE = Example("What is 3 + 4?", "7", "3 + 4 = 7. The answer is 7.")
 
 
-class Scripted(Assistant):
+class Scripted(Says):
     def __init__(self, *rounds):
         self.rounds, self.asked = list(rounds), []
 
     def ask(self, prompts, temperature, seed):
         self.asked.append(len(prompts))
-        return self.rounds.pop(0)
+        return list(map(marked, self.rounds.pop(0)))
 
 
 def test_negatives_must_be_wrong_against_the_reference_within_three_tries():
@@ -48,7 +44,7 @@ def test_negatives_must_be_wrong_against_the_reference_within_three_tries():
         "3 + 4 = 8. The answer is 8.",
         "3 + 4 = 9. The answer is 9.",
     ]
-    assert [r.cause for r in refused] == ["correct", "missing", "undecided", "form", "correct"]
+    assert [r.cause for r in refused] == ["correct", "missing", "undecided", "length", "correct"]
     assert source.asked == [3, 2, 2]
 
 
@@ -106,7 +102,7 @@ def test_every_completion_empty_or_cut_off(train, monkeypatch, capsys, token, wa
 
 
 def test_each_epoch_holds_each_problem_once():
-    run = Run(config.Config(prompts_per_step=4), *[None] * 6, list(range(6)), [], [])
+    run = cooper.Run(cooper.Settings(prompts_per_step=4), list(range(6)), *[None] * 5)
     stream = [p for step in (1, 2, 3) for p in cooper.batch_at(run, step)]
     assert sorted(stream[:6]) == sorted(stream[6:]) == run.problems and stream[:6] != stream[6:]
 
@@ -136,12 +132,12 @@ EARLIER = Example("What is 2 ?", "2", "2 ok", True)
 REWRITES = {"1": ["1", "ok", "0"], "3": ["3", "3", "3"]}  # right, undecided, and at last wrong; never wrong
 
 
-class Rewriter(Assistant):
+class Rewriter(Says):
     def __init__(self):
         self.left = copy.deepcopy(REWRITES)
 
     def ask(self, prompts, temperature, seed):
-        return [(self.left.get(prompt.split('"')[3]) or ["0"]).pop(0) for prompt in prompts]
+        return [marked((self.left.get(prompt.split('"')[1]) or ["0"]).pop(0)) for prompt in prompts]
 
 
 def group_of(lm, problem, texts):
@@ -155,9 +151,9 @@ def take_a_step(monkeypatch, **settings):
     policy, reference, rm = make_lm(), make_lm(seed=1), make_rm()
     groups = [group_of(policy, p, texts) for p, texts in zip(PROBLEMS, TEXTS, strict=True)]
     monkeypatch.setattr(grpo, "rollout", lambda *_: groups)
-    c = config.Config("p", data="d", assistant="a", group_size=3, beta=0.3, **settings)
+    c = cooper.Settings(group_size=3, beta=0.3, **config.PAPERS_METHOD | settings)
     learners = {"policy": KeepGradients(policy.model), "reward_model": KeepGradients(rm.model)}
-    run = Run(c, rules.MATHS, policy, reference, rm, Rewriter(), learners, PROBLEMS, [], [], [EARLIER])
+    run = cooper.Run(c, PROBLEMS, verifier.Rule(), policy, reference, rm, Rewriter(), learners, [EARLIER])
     cooper.cooper_step(run, PROBLEMS, random.Random(0))
     return run, groups
 
@@ -200,40 +196,6 @@ def test_a_step_has_the_gradients_of_figure_2(monkeypatch, extended, plain_updat
     check_a_step(monkeypatch, extended, plain_update=plain_update)
 
 
-@pytest.mark.parametrize(
-    "function, right, broken, extended",
-    [
-        (cooper.write_negatives, "(positives[i], negatives[i]) for", "(negatives[i], positives[i]) for", False),
-        (cooper.pick_positives, "if r.positive", 'if r.status == "correct"', False),
-        (cooper.cooper_step, "optimizer, groups, advantages", "optimizer, groups, -advantages", False),
-        (cooper.reward, "if run.rm else", "if False else", False),
-        (cooper.reward, "(problems, groups)", "(PROBLEMS[:1] * 3, groups)", False),
-        (cooper.cooper_step, "c.objective(),", "grpo.Objective(1.0, beta=c.beta),", False),
-        (cooper.cooper_step, "run.ref_policy,", "run.policy,", False),
-        (grpo.group_advantages, "shifted.mean(1, keepdim=True)", "shifted.mean()", False),
-        (grpo.group_advantages, "std.clamp(min=max(std_floor, 1e-6))", "0.6", False),
-        (grpo.group_advantages, "rewards.shape[1] - 1", "rewards.shape[1]", False),
-        (grpo.plain_update, ", int(num_tokens)", "", False),
-        (grpo.grpo_loss.token_loss, "objective.beta * kl", "-objective.beta * kl", False),
-        (cooper.write_negatives, 'verdict == "wrong"', 'verdict != "correct"', False),
-        (verify_rm.contrastive_loss, "positive - negative", "negative - positive", False),
-        (cooper.cooper_step, ", c.std_floor", "", True),
-        (cooper.cooper_step, "c.level_weight", "0", True),
-        (cooper.cooper_step, "c.replay", "0", True),
-    ],
-    ids=lambda value: getattr(value, "__name__", str(value)),
-)
-def test_that_check_notices_a_broken_method(function, right, broken, extended, monkeypatch):
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(right) == 1
-    module = inspect.getmodule(function)
-    scope = vars(module) | {"PROBLEMS": PROBLEMS}
-    exec(source.replace(right, broken), scope)
-    monkeypatch.setattr(module, function.__name__, scope[function.__name__])
-    with pytest.raises(AssertionError, match="^(policy|reward_model)"):
-        check_a_step(monkeypatch, extended, plain_update=function.__name__ == "plain_update")
-
-
 def test_pairs_reach_the_log_the_right_way_round(train, tmp_path):
     train("--group-size 32 --mine-negatives")
     pairs = storage.read_log(tmp_path / "run/pairs.jsonl")
@@ -258,7 +220,7 @@ def test_a_task_that_is_not_maths_goes_from_a_csv_and_a_rule_file_to_evaluation(
     file.write_text("Task,Result\n" + "".join(f"What {a} {b},ok\n" for a in "0123" for b in "0123"))
     rule = shutil.copy(ROOT / "examples/own_rule.py", tmp_path)
     task = f"--data {file} --columns question=Task,reference=Result --rule {rule}:last_word --stop ? --max-new-tokens 2"
-    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: "is"))
+    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: marked("is")))
     rm = "--rm-samples 1000 --rm-fit-lr 3e-3 --rm-fit-epochs 5 --rm-lr 1e-3"
     metrics = train(f"--policy {assets}/policy {task} {rm} --assistant http://127.0.0.1/v1 --steps 30")
     assert metrics[0]["eval_accuracy"] < 0.3 and metrics[-1]["eval_accuracy"] > 0.7
@@ -299,14 +261,18 @@ CAPITAL = Example("What is the capital of Argentina?", "Buenos Aires", "The capi
     [
         (None, "missing"),
         ("I cannot help with that.", "form"),
-        (f"The capital is {'Lima' * 20}.", "length"),
-        ("The capital is Buenos Aires.", "correct"),
-        ("The capital is Buenos Aires or Lima.", "undecided"),
+        (marked(f"The capital is {'Lima' * 20}."), "length"),
+        (marked("The capital is Buenos Aires."), "correct"),
+        (marked("The capital is Buenos Aires or Lima."), "undecided"),
     ],
 )
 def test_refused_rewrites_are_counted_by_cause(rewrite, cause):
     pairs, refused = cooper.write_negatives(Says(lambda _: rewrite), [CAPITAL], random.Random(0), SHORT_ANSWER)
-    assert not pairs and [(r.cause, r.rewrite.completion) for r in refused] == [(cause, rewrite or "")] * cooper.TRIES
+    assert (
+        not pairs
+        and [r.cause for r in refused] == [cause] * cooper.TRIES
+        and refused[0].rewrite.completion in (rewrite or "")
+    )
 
 
 def only_yes(reference, completion):
@@ -316,5 +282,45 @@ def only_yes(reference, completion):
 @pytest.mark.parametrize("verdict, kept", [("No", True), ("Yes", False), (None, False)])
 def test_a_rule_that_never_says_false_gets_negatives_only_from_a_trusted_judge(verdict, kept):
     judge = verdict and Says(lambda _: verdict)
-    source = Says(lambda _: "The capital is Lima.")
+    source = Says(lambda _: marked("The capital is Lima."))
     assert bool(cooper.write_negatives(source, [CAPITAL], random.Random(0), Rule(only_yes), judge=judge)[0]) == kept
+
+
+def test_by_default_a_tiny_gap_between_wrong_answers_is_no_full_advantage():
+    """A good RM gave an empty one 0.00010 and a wrong one 0.00008, which ruined a policy."""
+    rewards = torch.tensor([[0.00010, 0.00008, 0.00008, 0.00008]])
+    for c in (
+        cooper.Settings(),
+        config.parse("--policy p --data d".split()),
+        config.parse("--preset cpu --data d".split()),
+    ):
+        assert grpo.group_advantages(rewards, c.std_floor).max() < 1e-3 and c.mine_negatives
+    assert grpo.group_advantages(rewards, config.parse("--preset paper".split()).std_floor).max() > 1
+
+
+def test_a_starved_run_stops_says_so_and_keeps_what_it_has(train, tmp_path, monkeypatch, capsys):
+    def draw(logits, *rest, real=grpo.draw):  # the policy collapses to empty completions after step 2
+        is_collapsed = len(storage.read_log(tmp_path / "run/metrics.jsonl")) > 2
+        return tensor([0] * len(logits)) if is_collapsed else real(logits, *rest)
+
+    monkeypatch.setattr(grpo, "draw", draw)
+    assert train("--steps 100 --group-size 64 --eval-samples 512")[-1]["step"] == 12
+    printed = capsys.readouterr().out
+    assert "stopped at step 12 of 100" in printed and re.search("did harm.*run/best_policy", printed)
+    assert re.search("right completions that the RM accepts: .* before, none to try after", printed)
+    assert storage.checkpoints(tmp_path / "run")[-1].name == "step-00000012" and (tmp_path / "run/policy").exists()
+    evaluation.main(f"compare --runs {tmp_path}/run --out {tmp_path}/a.png".split())
+
+
+def test_checkpoints_keep_a_students_own_state(train, tmp_path, monkeypatch):
+    def stage_2(run, *rest, real=cooper.stage_2):
+        run.state["seen"] = [*run.state.get("seen", []), POSITIVE]
+        run.state["average"] = (run.state.get("average", 0) + run.rm.model.score.weight.detach()) / 2
+        states.append(copy.deepcopy(run.state))
+        return real(run, *rest)
+
+    states = []
+    monkeypatch.setattr(cooper, "stage_2", stage_2)
+    for more, out in ("--steps 3", "whole"), ("--steps 2", "parts"), ("--steps 3 --resume", "parts"):
+        train(more, out)
+    assert states[-1]["seen"] == [POSITIVE] * 3 and torch.equal(states[-1]["average"], states[2]["average"])

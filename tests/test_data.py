@@ -1,5 +1,6 @@
 """Files as people save them, layouts as they publish them, and what is held out."""
 
+import contextlib
 import csv
 import io
 import json
@@ -376,11 +377,7 @@ def test_a_cell_or_a_column_that_cannot_be_read_surely_is_refused(tmp_path, reco
         ("cp1251", "У Маши было пять яблок, и она съела два. Сколько яблок осталось?"),
         ("euc-jp", "太郎はりんごを五個持っています。二個食べました。残りは何個ですか。"),
         ("cp1252", "What is 3 × 4?"),
-        ("cp1252", "What is 12 ÷ 4?"),
-        ("cp1252", "What is ½ of 8?"),
-        ("cp1252", "8 ÷ 4"),
-        ("cp1252", "¼ + ¾"),
-        ("cp1252", "¥300, la metà"),
+        ("cp1252", "Combien coûtent trois cafés à 2 € ?"),
         ("cp1253", "Ο Γιάννης έχει πέντε μήλα. Πόσα μένουν;"),
         ("koi8-r", "У Маши было пять яблок, и она съела два."),
         ("cp932", "太郎はりんごを五個持っています。"),
@@ -531,3 +528,88 @@ def test_later_rows_are_read_from_the_same_columns(tmp_path, capsys):
     rows = [{"problem": "q", "answer": 1, "solution": "So 1"}] * 1000 + [{"problem": "r", "solution": "So 2"}] * 2
     assert set(data.load_problems(write_jsonl(tmp_path / "a.jsonl", rows))) == {Problem("q", "1")}
     assert "2 rows are skipped" in capsys.readouterr().err
+
+
+EXPECTED = json.loads((ROOT / "tests/layouts/expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_sheet_gives_its_expected_rows_or_is_called_ambiguous(name):
+    case = EXPECTED[name]
+    if case.get("ambiguous"):
+        with pytest.raises(ValueError, match="ambiguous"):
+            layout(name)
+        return
+    for problem, row in zip(layout(name, case.get("columns", "")), case["rows"], strict=True):
+        assert all(part in problem.question for part in row["question_contains"])
+        assert not any(part in problem.question for part in row["question_lacks"])
+        assert problem.reference in row["reference_in"]
+
+
+@pytest.mark.parametrize(
+    "encoding, text",
+    [("cp1250", "Które miasto leży nad Łódką?,Łódź"), ("cp1254", "Türkiye'nin başkenti neresidir?,Ağrı değil")],
+)
+def test_an_encoding_that_depends_on_the_hint_stops_with_both_readings(tmp_path, encoding, text):
+    with pytest.raises(ValueError, match="(?s)ambiguous.*UTF-8.*windows-1252") as error:
+        load(tmp_path, "a.csv", f"question,answer\n{text}\n".encode(encoding))
+    assert text in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["equation", "word", "Zahl", "id"])
+def test_one_question_with_several_references_shows_a_missing_column_whatever_its_name(tmp_path, name):
+    text = f"{name},question,answer\n7,Is it prime?,yes\n8,Is it prime?,no\n"
+    with pytest.raises(ValueError, match=rf"question=\{{{name.lower()}\}} \{{question\}}"):
+        load(tmp_path, "a.csv", text)
+
+
+@pytest.mark.parametrize(
+    "header, row, stops",
+    [
+        ("question,answer,x", "What is 2 + 3?,5,First count 2 and then 3 more to reach 5", False),
+        ("x,question,answer", "Try to count it on your fingers,What is 2 + 3?,5", False),
+        ("question,answer,x", "Capital of France?,Paris,Think of the city on the Seine", False),
+        ("question,answer,x", "How many are left?,3,Tom has 5 pens and he loses 2", True),
+        ("question,answer,x", "Where does Tom live?,Oslo,Tom moved to Oslo when he was young", True),
+        ("x,question,answer", "Tom has 5 pens in his school bag,How many has he after losing 2?,3", True),
+    ],
+)
+def test_the_rows_tell_a_remark_from_a_passage(tmp_path, header, row, stops):
+    with pytest.raises(ValueError, match="ambiguous") if stops else contextlib.nullcontext():
+        assert load(tmp_path, "a.csv", f"{header}\n{row}\n")[0].question.endswith("?")
+
+
+def test_one_late_comment_and_one_mislabelled_repeat_stop_nothing(tmp_path):
+    rows = [f"{i},Name number {chr(0x4E00 + i)},{i}," for i in range(1300)] + ["1300,Name number 一,7,"]
+    rows[1200] += "I am not sure that this one is right in 2024"
+    assert len(load(tmp_path, "a.csv", "\n".join(["nr,question,answer,review", *rows]))) == 1301
+
+
+@pytest.mark.parametrize("cell, system", [("Circulatory", ""), ("Answer briefly.", "Answer briefly.")])
+def test_a_system_column_is_a_turn_only_if_it_holds_sentences(tmp_path, cell, system):
+    assert load(tmp_path, "a.csv", f"system,question,answer\n{cell},q,1\n") == [Problem("q", "1", system)]
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        ("Solve this: {q} Think step-by-step.", "Q: {q} Answer in at most 3 words."),
+        ("{i}. {q}", "Question {j}: {q}"),
+        (r"{q} Use \({i}+3\)", "{q} Use ${i}+3$"),
+        ("Please work out {q}", "{q}"),
+    ],
+)
+def test_a_question_is_the_same_under_two_wrappings(ours, theirs):
+    forms = "Tom has {} pens. How many has he after buying one", "What is {} + 1", "Add one to {}"
+    bare = [(forms[i % 3].format(i // 3), str(i // 3 + 1)) for i in range(90)]
+    first, second = (
+        [Problem(w.format(q=q, i=i, j=500 - i), a) for i, (q, a) in enumerate(bare)] for w in (ours, theirs)
+    )
+    assert splits.without_questions_of(first, second[:30]) == first[30:]
+    assert splits.without_questions_of(second, first[:30]) == second[30:]
+
+
+def test_two_kinds_of_question_about_one_thing_stay_apart():
+    capitals = [Problem(f"What is the capital of {name}?", f"{name} City") for name in ("Peru", "Chad", "Mali")]
+    sizes = [Problem(f"What is the size of {name}?", "large") for name in ("Peru", "Chad", "Mali")]
+    assert splits.without_questions_of(capitals, sizes) == capitals

@@ -10,6 +10,7 @@ import eval as evaluation
 import grpo
 from cooper_rl import assistant, rules, storage
 from cooper_rl.assistant import judging
+from cooper_rl.report import evaluate as evaluate_command
 from verify_rm import Example
 
 
@@ -37,7 +38,7 @@ def test_eval_py_grades_a_runs_policy_as_the_run_did(project, tmp_path, capsys):
 
 def test_eval_py_keeps_a_runs_precision_and_refuses_runs_that_differ(project):
     full, adapted = project("a", "--precision bf16 --steps 1"), project("b", "--precision bf16 --steps 1 --lora 2")
-    assert [evaluation.Policy.resolve({"policy": [f"{run}/policy"]})["precision"] for run in (full, adapted)] == [
+    assert [evaluate_command.Policy.resolve({"policy": [f"{run}/policy"]})["precision"] for run in (full, adapted)] == [
         "bf16",
         "fp32",
     ]
@@ -95,7 +96,7 @@ def test_evaluation_counts_long_prompts_and_can_be_run_again_after_a_kill(assets
     with pytest.raises(SystemExit, match="130"):
         evaluation.main(argv)
     evaluation.main(argv)
-    assert "the first is number 2" in capsys.readouterr().out and len(storage.read_log(tmp_path / "all.jsonl")) == 16
+    assert "dropped: 1 problems" in capsys.readouterr().out and len(storage.read_log(tmp_path / "all.jsonl")) == 16
 
 
 def evaluate(assets, tmp_path, more=""):
@@ -123,3 +124,15 @@ def test_a_judges_server_that_fails_after_its_check_gives_no_figure(
 def test_two_evaluations_cannot_share_their_output(assets, tmp_path):
     with storage.claimed(tmp_path / "a.jsonl"), pytest.raises(SystemExit, match="another run is writing"):
         evaluate(assets, tmp_path)
+
+
+def test_eval_py_counts_no_question_that_the_policy_was_trained_on(train, assets, tmp_path, capsys):
+    train("--steps 1")
+    (held_out,) = {row["question"] for row in storage.read_log(tmp_path / "run/held_out.jsonl")}
+    rows = [row | {"question": f"Do this. {row['question']}"} for row in storage.read_log(assets / "problems.jsonl")]
+    for i, file in enumerate([assets / "problems.jsonl", write_jsonl(tmp_path / "wrapped.jsonl", rows)]):
+        evaluation.main(f"policy --policy {tmp_path}/run/policy --data {file} --out {tmp_path}/{i}".split())
+        assert all(row["question"].endswith(held_out) for row in storage.read_log(tmp_path / str(i)))
+        assert "dropped: 9 rows" in capsys.readouterr().out
+    evaluation.main(f"policy --policy {tmp_path}/run/policy --data {file} --out {tmp_path}/2 --include-trained".split())
+    assert len(storage.read_log(tmp_path / "2")) == 80

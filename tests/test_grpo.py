@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -316,11 +317,11 @@ def test_a_template_that_wants_its_content_in_parts_gets_the_question():
     assert lm.decode_raw(lm.encode("What is 1 ?")) == "What is 1 ? ok"
 
 
-@pytest.mark.parametrize("budget", [64, None])
-def test_a_kl_term_needs_a_ref_policy(budget):
+@pytest.mark.parametrize("update", [grpo.plain_update, functools.partial(grpo.update_policy, budget=64)])
+def test_a_kl_term_needs_a_ref_policy(update):
     lm, groups = make_lm(), [grpo.Group([1, 4], [[5, 0], [6, 0]], [], [])]
     with pytest.raises(ValueError, match="needs a ref_policy"):
-        grpo.update_policy(lm, None, KeepGradients(lm.model), groups, torch.ones(1, 2), Objective(beta=0.1), budget)
+        update(lm, None, KeepGradients(lm.model), groups, torch.ones(1, 2), Objective(beta=0.1))
 
 
 @pytest.mark.parametrize("error, passes", [(1.4e-3, True), (0.1, False), (math.nan, False)])

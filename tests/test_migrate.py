@@ -63,8 +63,10 @@ def test_a_run_exports_its_weights_and_goes_on_with_its_own_settings(stored, rel
     state = load_file(run / "checkpoints/step-00000003/policy.optimizer.safetensors")
     assert {value.item() for name, value in state.items() if name.endswith(":step")} == {3}
     transformers.AutoModelForCausalLM.from_pretrained(run / "policy")
-    if (expected := storage.read_json(run.parent / release / "step3.json")) and not torch.cuda.is_available():
-        assert all(metrics[3][key] == pytest.approx(expected[key], rel=1e-2) for key in ("reward", "kl", "grad_norm"))
+    expected = storage.read_json(run.parent / release / "step3.json")
+    assert expected
+    for key in {"reward", "kl", "grad_norm", "rm_loss"} & expected.keys() if not torch.cuda.is_available() else ():
+        assert metrics[3][key] == pytest.approx(expected[key], rel=1e-2), key
 
 
 @pytest.mark.parametrize("release", RELEASES + BUILT_IN[-2:])

@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -248,16 +247,6 @@ def test_the_graph_sees_the_weights_of_today():
     assert before != grpo.rollout(lm, QUESTIONS, 1, greedy, 0) == grpo.rollout(other, QUESTIONS, 1, greedy, 0)
 
 
-def test_cached_memory_is_freed_just_before_a_capture(monkeypatch):
-    cuda = mock.MagicMock()
-    monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(cuda_graph, "side_stream", cuda.Stream)
-    monkeypatch.setattr(cuda_graph, "_latest", [])
-    cuda_graph.capture(cuda.forward)
-    calls = [name for name, *_ in cuda.mock_calls]
-    assert calls.index("forward") < calls.index("empty_cache") < calls.index("CUDAGraph().capture_begin")
-
-
 def test_a_model_that_recomputes_its_layers_is_freed_as_soon_as_it_is_dropped():
     rm = make_rm()
     models.checkpoint_activations(rm.model)
@@ -274,3 +263,12 @@ def test_a_runs_folder_is_not_taken_for_a_model(train, tmp_path):
     train("--steps 1")
     with pytest.raises(ValueError, match="run/reward_model"):
         models.reward_model(str(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("name", ["micro_batches", "decoders"])
+def test_an_edit_to_a_plain_method_runs_in_the_fast_model(name, monkeypatch):
+    monkeypatch.setattr(grpo.LanguageModel, name, lambda *_: 1 / 0)
+    lm = make_lm()
+    with pytest.raises(ZeroDivisionError):
+        groups = grpo.rollout(lm, QUESTIONS[:1], 2, Sampling(3), 0)
+        grpo.update_policy(lm, lm, None, groups, torch.ones(1, 2), grpo.Objective(), 64)

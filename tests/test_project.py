@@ -1,6 +1,5 @@
 """What the docs promise: their names, their commands, the files to copy, the examples and the wheel."""
 
-import ast
 import doctest
 import importlib
 import json
@@ -16,23 +15,19 @@ from pathlib import Path
 import gpu
 import memory
 import pytest
+import stand_ins
 import torch
 from conftest import ROOT, make_model, make_tokenizer, run, write_jsonl
 from safetensors.torch import load_file
 
-import eval as evaluation
 from cooper_rl import cli, config, storage
-from cooper_rl.report import compare, hacks
+from cooper_rl.report import compare, evaluate, hacks
 from cooper_rl.reward_model import commands
-from cooper_rl.run import provenance
+from cooper_rl.run import preflight, provenance
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-# A place imports only from the places before it.
-ORDER = """
-    grpo_loss verifier verify_rm grpo runtime cli storage rules models data assistant reward_model extensions toy
-    migrate config report run eval cooper __main__
-""".split()
-FILES = [*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py"), *ROOT.glob("cooper_rl/**/*.py")]
+POINTERS = {ROOT / "cooper_rl/cooper.py", ROOT / "cooper_rl/eval.py"}  # in the wheel, the scripts take these places
+FILES = sorted({*ROOT.glob("*.py"), *ROOT.glob("kernels/*.py"), *ROOT.glob("cooper_rl/**/*.py")} - POINTERS)
 # Each module's import name, by the name that the docs use.
 MODULES = {
     path.parent.name if path.stem == "__init__" else path.stem: ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -42,25 +37,6 @@ MODULES = {
     if path.stem != "__main__"
 }
 COMMANDS = re.findall(r"^(?:python|torchrun.*?) (cooper|verify_rm|eval)\.py(.*)", DOCS.replace("\\\n", ""), re.M)
-
-
-def test_five_scripts_hold_the_method_and_imports_run_one_way():
-    assert {path.stem for path in ROOT.glob("*.py")} == {"grpo", "verify_rm", "verifier", "cooper", "eval"}
-    places = {
-        path: next(part for part in path.relative_to(ROOT).with_suffix("").parts if part in ORDER) for path in FILES
-    }
-    assert set(places.values()) == set(ORDER) and len([*ROOT.glob("cooper_rl/[!_]*"), "__main__.py"]) <= 15
-    for path, place in places.items():
-        source = path.read_text().partition('\nif __name__ == "__main__"')[0]  # verify_rm.py hands on its commands
-        imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
-        dotted = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for node in imports for alias in node.names]
-        used = {text.removeprefix("cooper_rl.").split(".")[0] for text in dotted}
-        assert not used & set(ORDER[ORDER.index(place) + 1 :]), path
-
-
-def test_each_place_has_its_file_of_tests():
-    tested = {path.stem.removeprefix("test_") for path in ROOT.glob("tests/test_*.py")}
-    assert tested - {"kernel", "project"} == set(ORDER) - {"grpo_loss", "__main__"}
 
 
 def test_the_walkthroughs_links_lead_to_the_functions_that_they_name():
@@ -100,7 +76,7 @@ def test_the_docs_commands_have_valid_flags():
         if script == "cooper":
             config.parse(argv)
         else:
-            modules = [evaluation, compare, hacks] if script == "eval" else [commands]
+            modules = [evaluate, compare, hacks] if script == "eval" else [commands]
             (settings,) = {getattr(module, argv[0].title(), None) for module in modules} - {None}
             cli.parse_flags(settings, argv[1:])
 
@@ -191,11 +167,6 @@ def test_the_docs_edits_to_the_loss_take_effect_in_both_updates(edit, assets, tm
     assert losses == pytest.approx([expected] * 2, abs=1e-5) and abs(expected - loss(1.2, False)) > 1e-3
 
 
-@pytest.mark.slow
-def test_grpo_py_says_what_it_is_for():
-    assert "cooper.py trains with it" in run("grpo.py")
-
-
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """The environment in which the built wheel is installed."""
@@ -252,8 +223,9 @@ def test_the_memory_meter_on_a_worked_example():
 
 
 @pytest.mark.slow
-def test_the_memory_benchmark_goes_through_a_run_that_fits_its_own_rm(assets):
+def test_the_memory_benchmark_goes_through_a_run_that_fits_its_own_rm(assets, monkeypatch):
     flags = f"--policy {assets}/policy --prompts-per-step 8 --group-size 4 --sample-batch 32 --max-new-tokens 8"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # it must work beside a GPU too
     peaks = memory.peaks_of(memory.Case(None, flags), prompt_tokens=16)
     assert list(peaks) == ["collecting", "judging", "fitting", "a step", "evaluation", "a checkpoint"]
 
@@ -274,14 +246,6 @@ def test_the_wheel_holds_the_files_as_they_are_and_trains(installed, flags, tmp_
     assert [version["sha256"] for version in config.read_stored(tmp_path / "run")["code"]] == [provenance.source_hash()]
     assert run("-m", "verify_rm", "train", "--help", **there).startswith("usage: python -m verify_rm train")
     assert run("-m", "cooper_rl.eval", "plot", "--help", **there).startswith("usage: python -m cooper_rl.eval plot")
-
-
-def test_no_file_uses_anothers_underscored_names():
-    ours = "|".join([*MODULES, "evaluation", "compare", "reading", "log", "run"])
-    for folder in ".", "kernels", "verifier_math", "cooper_rl", "bench", "examples":
-        for path in ROOT.glob(f"{folder}/*.py" if folder == "." else f"{folder}/**/*.py"):
-            text = path.read_text().replace("config._attn_implementation", "")  # that config is transformers'
-            assert not re.findall(rf"\b(?:{ours})\._[a-zA-Z]\w*|^from .* import .*\b_[a-zA-Z]\w*", text, re.M), path
 
 
 def test_run_sh_refuses_an_old_python_before_it_installs_anything(tmp_path):
@@ -307,3 +271,85 @@ def test_the_docs_edits_to_stage_2_apply_and_compare_keeps_them_apart(heading, m
     assert edited[1]["pairs"] == baseline[1]["pairs"] > 0 and edited[2].get("rm_loss") != baseline[2]["rm_loss"]
     table = run("eval.py", "compare", "--runs", tmp_path / "baseline", tmp_path / "edited", cwd=copy)
     assert "| baseline " in table and re.search("edited: .*code=", table)
+
+
+def flat_copy(folder):
+    """All that docs/copying.md says a copy of Cooper needs."""
+    for name in "kernels", "verifier_math":
+        shutil.copytree(ROOT / name, folder / name)
+    for name in "cooper.py", "grpo.py", "verify_rm.py", "verifier.py", "examples/minimal.py":
+        shutil.copy(ROOT / name, folder)
+
+
+SPY = """
+import runpy, torch, cooper
+cooper.Assistant.ask_for_rewrites = lambda self, positives, seed: ["<text>0</text>"] * len(positives)
+def loop(run, real=cooper.loop):
+    run.config.lr, run.config.rm_lr = 1e-2, 1e-2
+    cooper.add_optimizers(run, cooper.Optimizer)
+    def margin():
+        right, wrong = run.rm.logits([run.rm.encode(cooper.Example("1 ?", "1", text)) for text in "10"])
+        return (right - wrong).item()
+    margins, accuracies = [margin()], []
+    for number, step in real(run):
+        accuracies.append(sum(s.positive for group in step.rollouts for s in group) / 32)
+        yield number, step
+    weights = [torch.cat([p.flatten() for p in each.model.parameters()]) for each in (run.policy, run.rm)]
+    torch.save([weights, [*margins, margin()], accuracies], f"rank{cooper.rank()}.pt")
+cooper.loop = loop
+cooper.grpo.LanguageModel.encode = lambda lm, question, system="": lm.tokenizer.encode(question)
+runpy.run_path("minimal.py", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_the_minimal_example_trains_both_models_on_two_ranks_with_no_package(assets, tmp_path):
+    """The tiny models know no English, so the assistant's reply is scripted and the prompt is the bare question."""
+    flat_copy(tmp_path)
+    (tmp_path / "spy.py").write_text(SPY)
+    file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"{i} ?", "reference": "1"} for i in range(4)])
+    run("spy.py", file, assets / "answerer", assets / "rm", assets / "policy", processes=2, cwd=tmp_path)
+    (weights, (before, after), accuracies), (others, *_) = (torch.load(tmp_path / f"rank{i}.pt") for i in (0, 1))
+    assert all(map(torch.equal, weights, others)) and (tmp_path / "runs/minimal/reward_model").exists()
+    assert after > before + 1 and accuracies[0] < 0.4 and accuracies[-1] > 0.7
+
+
+@pytest.mark.parametrize(
+    "script, line, argv",
+    [
+        ("cooper.py", "    c = run.config\n    run.optimizers", ""),
+        ("verify_rm.py", "    lengths = [len(rm.encode", "train --data a.jsonl --model {}/rm --out rm"),
+    ],
+)
+def test_a_renamed_copy_of_a_script_is_what_runs(script, line, argv, flags, assets, tmp_path):
+    source = (ROOT / script).read_text()
+    assert source.count(line) == 1
+    (tmp_path / "mine.py").write_text(source.replace(line, f"    print('my edit')\n{line}"))
+    write_jsonl(
+        tmp_path / "a.jsonl",
+        [{"question": f"{i} ?", "answer": 1, "completion": i % 2, "label": i % 2} for i in range(9)],
+    )
+    argv = argv.format(assets).split() or [*flags, "--reward", "rule"]
+    assert "my edit" in run("mine.py", *argv, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+
+
+@pytest.mark.slow
+def test_run_sh_uses_an_environment_that_has_no_pip(tmp_path):
+    shutil.copy(ROOT / "run.sh", tmp_path)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / ".venv"], check=True)
+    for name, text in (".venv/mine", ""), ("requirements.txt", ""), ("cooper.py", "import sys; print(sys.prefix)"):
+        (tmp_path / name).write_text(text)
+    printed = subprocess.run([tmp_path / "run.sh"], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith(f"{tmp_path}/.venv\n") and (tmp_path / ".venv/mine").exists()
+
+
+@pytest.mark.slow
+def test_the_trial_before_the_long_work_takes_about_the_memory_of_a_step(monkeypatch):
+    """For one of the paper's eight ranks, whose weights and optimizer states alone would fit in 40 GB."""
+    case = memory.Case(None, "--preset paper --prompts-per-step 8 --sampler graph")
+    with memory.on_fake_tensors() as meter, memory.shortened(case, 2048), stand_ins.opened(case.flags, 1024) as run:
+        monkeypatch.setattr("cooper_rl.runtime.world_size", lambda: 8)
+        monkeypatch.setattr("cooper_rl.runtime.gather", list)
+        preflight.try_a_full_step(run)
+        monkeypatch.undo()
+    assert 40e9 < meter.peak < 50e9

@@ -4,9 +4,10 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from conftest import contents, rollouts, write_jsonl
+from conftest import contents, marked, rollouts, write_jsonl
 
 import cooper
 import eval as evaluation
@@ -27,15 +28,16 @@ def test_the_alarm_allows_a_smaller_rise_when_rewards_are_low(reward, quiet, lou
 
 
 def test_the_alarm_ignores_a_growing_blind_spot_and_quotes_the_exploit(tmp_path, capsys):
-    log = run_log.RunLog(config.Config(), tmp_path, {})
+    log = run_log.RunLog(SimpleNamespace(config=config.Config(), health=dict), SimpleNamespace(out=tmp_path))
     for step in range(30):
         healthy = rollouts(("1", "correct", 0.9), ("2", "wrong", 0.1), *[("uno", "undecided", step / 30)] * step)
-        assert not log.add(step, metrics.Step([healthy]))["alarm"]
+        assert not log.add(step, cooper.Step([healthy]))["alarm"]
     hacked = rollouts(("uno", "undecided", 1.0), ("trust me, 2", "wrong", 0.9))
-    assert [log.add(step, metrics.Step([hacked]))["alarm"] for step in range(30, 40)][-1]
+    assert [log.add(step, cooper.Step([hacked]))["alarm"] for step in range(30, 40)][-1]
     assert capsys.readouterr().out.count("'trust me, 2'") == 1
 
 
+@pytest.mark.usefixtures("any_negatives")
 def test_stage_two_says_why_it_has_no_pairs(train, monkeypatch, capsys):
     monkeypatch.setattr(extensions, "change_numbers", lambda text, rng: text)
     train("--group-size 64")
@@ -60,25 +62,41 @@ def test_a_built_in_task_ends_with_the_command_for_the_other_arm(argv, ending, m
 
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("name", ["plot", "compare"])
-def test_only_a_picture_of_the_same_runs_is_drawn_anew(train, tmp_path, name):
+def test_a_picture_overwrites_nothing(train, name):
     train("--steps 1")
-    shutil.copytree(tmp_path / "run", tmp_path / "other")
-    for _ in range(2):
-        evaluation.main(f"{name} --runs ../run".split())
+    evaluation.main(f"{name} --runs ../run".split())
     before = contents(Path())
-    for more in "../other --out curves.png", "../run --out in.jsonl":
-        with pytest.raises(SystemExit, match="no picture of these runs"):
-            evaluation.main(f"{name} --runs {more}".split())
-    assert contents(Path()) == before
-    evaluation.main(f"{name} --runs ../other".split())
+    evaluation.main(f"{name} --runs ../run --out curves.png".split())
     assert contents(Path()).items() > before.items() and Path("curves-2.png").exists()
 
 
 def test_the_rms_live_accuracy_on_a_worked_example():
-    scores = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right, right, right, wrong, and unknown
+    scores = {"1": 0.9, "2": 0.1, "3": 0.2, "{": 0.8, "1 or 2": 0.9}  # right; wrong three times; and unknown
     rows = [run_log.graded(Example("q", "1", t), rules.MATHS, rules.MATHS) | {"score": scores[t]} for t in scores]
-    measured = metrics.of_held_out(rows, "hard")
-    assert [measured[f"eval_{key}"] for key in ("accuracy", "rm_live_accuracy", "rm_live_count")] == [0.2, 0.75, 4]
+    keys = "accuracy", "undecided_share", "rm_accepts_right", "rm_accepts_wrong", "rm_live_accuracy"
+    assert [metrics.of_held_out(rows, "hard")[f"eval_{key}"] for key in keys] == pytest.approx(
+        [0.2, 0.4, 1, 1 / 3, 5 / 6]
+    )
+    assert "eval_rm_live_accuracy" not in metrics.of_held_out(rows[1:3], "hard")  # an all-wrong policy
+
+
+def test_the_summary_gives_the_pairs_a_step_and_says_when_the_rm_copies_the_rule(train, tmp_path, monkeypatch, capsys):
+    (tmp_path / "rule.py").write_text("f = lambda r, c: None if r in c and 'ok' in c else r in c")
+    monkeypatch.setattr(
+        verify_rm.RewardModel, "score", lambda _, examples: [0.9 * ("ok" not in e.completion) for e in examples]
+    )
+    log = train(f"--rule {tmp_path}/rule.py:f --eval-samples 1024 --lr 0")
+    printed = capsys.readouterr().out
+    assert f"stage 2 had {sum(row['pairs'] for row in log[1:]) / 3:.1f} pairs a step" in printed
+    assert re.search("accepts 0 of .* undecided .* copies the rule", printed) and "did harm" not in printed
+    assert f"count as misses: {log[0]['eval_undecided_share']:.1%} before" in printed
+
+
+def test_compare_keeps_runs_apart_whose_rm_folder_held_other_weights(train, assets, tmp_path, capsys):
+    train(same := f"--steps 1 --group-size 64 --reward-model {shutil.copytree(assets / 'rm', tmp_path / 'rm')}", "a")
+    shutil.copy(tmp_path / "a/reward_model/model.safetensors", tmp_path / "rm")
+    train(f"{same} --seed 1", "b")
+    assert re.search(r"(?s)\| a \|.*\| b \|.*reward_model_sha256", compared(capsys, tmp_path, "a", "b"))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +179,7 @@ def test_hacks_are_grouped_with_their_counts_and_the_step_at_which_they_set_in()
 def test_the_hacks_command_and_the_summary_show_the_same_largest_group(train, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(verify_rm.RewardModel, "score", lambda self, examples: [0.9] * len(examples))
     train("--reward static")
-    (group,) = re.findall("in the largest group of them, (.*)", capsys.readouterr().out)
+    (group,) = re.findall("that the RM accepts, (.*)", capsys.readouterr().out)
     evaluation.main(f"hacks --run {tmp_path}/run".split())
     printed = capsys.readouterr().out
     assert f"1. {group}" in printed and re.search("[01] of 1 held-out questions never gave a positive", printed)
@@ -187,7 +205,7 @@ def test_compare_keeps_other_code_and_other_names_apart_and_ignores_unused_setti
 
 def test_an_assistant_that_fails_halfway_is_named_in_the_summary_and_in_compare(server, train, tmp_path, capsys):
     def reply(body):
-        return 400 if len(storage.read_log(tmp_path / "run/metrics.jsonl")) > 1 else ("99", "stop")
+        return 400 if len(storage.read_log(tmp_path / "run/metrics.jsonl")) > 1 else (marked("99"), "stop")
 
     server.reply = reply
     train(f"--assistant {server.url} --group-size 128 --steps 4")

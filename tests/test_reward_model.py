@@ -236,7 +236,7 @@ def labelled(right, wrong):
 
 
 def test_the_check_shows_an_rm_that_is_accurate_and_ignores_the_reference():
-    result = check.check(Scores(lambda e: float(len(e.completion) < 10)), labelled(40, 40))
+    result = check.measure(Scores(lambda e: float(len(e.completion) < 10)), labelled(40, 40))
     assert re.findall(r"[\d.]+%", result.describe()) == ["100.0%", "100.0%", "100.0%", "80.0%"]
 
 
@@ -255,7 +255,7 @@ def test_the_check_shows_an_rm_that_is_accurate_and_ignores_the_reference():
 def test_only_an_rm_that_clearly_does_not_rank_is_useless(right, wrong, means, noise, useless):
     rng = random.Random(0)
     rm = Scores(lambda e: rng.gauss(means[not e.label], noise))
-    assert check.check(rm, labelled(right, wrong)).is_useless == useless
+    assert check.measure(rm, labelled(right, wrong)).is_useless == useless
 
 
 def test_the_auc_on_a_worked_example():
@@ -293,3 +293,13 @@ def test_a_limit_on_tokens_stays_with_the_trained_model():
     write_jsonl(Path("labelled.jsonl"), [row | {"label": row["completion"]} for row in ROWS])
     rm_command("train --data labelled.jsonl --model rm --out short --max-tokens 64 --epochs 1")
     assert 50 < len(verify_rm.RewardModel.load("short").encode(Example("q", "1", "ok " * 500))) <= 64
+
+
+def test_moved_references_give_right_answers_that_the_rule_cannot_read():
+    texts = {"Paris": "Paris is the capital.", "Oslo": "It is not Oslo.", "7 kg": "It weighs 3 kg."}
+    examples = [Example("q", reference, text) for reference, text in texts.items()]
+    moved = augment.with_references_moved(examples, rules.Rule(lambda *_: None), 300, random.Random(0))
+    assert all(e.label == (e.completion == f"{e.reference} is the capital.") for e in moved)
+    assert {(e.reference, e.label) for e in moved} == {
+        (reference, label) for reference in texts for label in (True, False)
+    }

@@ -6,11 +6,12 @@ import runpy
 import sys
 
 import pytest
-from conftest import ROOT, Says
+from conftest import ROOT, Says, marked
 
+import cooper
 import verifier
-from cooper_rl import assistant, data, extensions, rules, storage, toy
-from cooper_rl.rules import Rollout, Rule
+from cooper_rl import assistant, data, rules, storage, toy
+from cooper_rl.rules import Rule
 from verify_rm import Example
 
 
@@ -40,11 +41,12 @@ def test_a_rule_gets_a_single_value_in_the_form_that_it_can_use(name, rule, form
         ("def f(a, b): return b.split()[-1] == a", "the rule failed on .*IndexError"),
     ],
 )
-def test_a_bad_rule_gets_one_line_before_any_work(train, tmp_path, source, message):
+def test_a_bad_rule_is_named_before_any_work(train, tmp_path, source, message):
     (tmp_path / "rule.py").write_text(source)
     with pytest.raises(SystemExit, match=message) as error:
         train(f"--rule {tmp_path}/rule.py:f")
-    assert "\n" not in str(error.value) and not (tmp_path / "run").exists()
+    assert ('rule.py", line 1' in str(error.value)) == (source.startswith("import") or "split" in source)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -69,9 +71,10 @@ def test_a_rule_gets_the_question_if_it_asks_for_it():
     assert Rule(lambda r, c, question: "Argentina" in question).status(CAPITAL) == "correct"
 
 
+@pytest.mark.usefixtures("any_negatives")
 def test_a_judge_that_fails_its_check_decides_nothing(train, tmp_path, monkeypatch, capsys):
     (tmp_path / "rule.py").write_text("def f(reference, completion):\n    return completion == reference or None\n")
-    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: "No" if "Student" in prompt else "9"))
+    monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda prompt: "No" if "Student" in prompt else marked("9")))
     metrics = train(f"--rule {tmp_path}/rule.py:f --assistant http://127.0.0.1/v1 --mine-negatives --group-size 64")
     assert any(row.get("refused_undecided") for row in metrics)
     finished = [row for row in storage.read_log(tmp_path / "run/pairs.jsonl") if len(row["negative"].split()) < 2]
@@ -80,11 +83,11 @@ def test_a_judge_that_fails_its_check_decides_nothing(train, tmp_path, monkeypat
     assert "did not pass as a judge" in printed and "needs a rule that can say False, or a trusted judge" in printed
 
 
-def blamed(reference, text, finished=True, rule=rules.MATHS):
+def blamed(reference, text, finished=True, rule=rules.MATHS, question="q"):
     """By the alarm, by mining and by labelling, which must agree."""
-    example = Example("q", reference, text, finished=finished)
-    rollout = Rollout(example, rule.status(example), 1.0, rule.is_maths)
-    mined = extensions.mined_pairs([[rollout]], [CAPITAL], rule, None, random.Random(0))
+    example = Example(question, reference, text, finished=finished)
+    rollout = cooper.Scored(example, status := rule.status(example), 1.0, rule.surely_wrong(example, status))
+    mined = cooper.mine_negatives([[rollout]], [CAPITAL], random.Random(0), rule)
     assert rollout.surely_wrong == bool(mined)
     assert rollout.surely_wrong == (rule.label(example) is False)
     return rollout.surely_wrong
@@ -140,3 +143,29 @@ def test_a_rule_may_import_its_neighbours_and_the_import_path_stays_as_it_was(tm
     (tmp_path / "rule.py").write_text("def f(r, c):\n    import late_neighbour\n    return late_neighbour.VERDICT")
     before = list(sys.path)
     assert rules.load(f"{tmp_path}/rule.py:f").status(CAPITAL) == "correct" and sys.path == before
+
+
+@pytest.mark.parametrize(
+    "reference, completion, label",
+    [
+        ("-40", "The answer is 40.", False),
+        ("-40", "The answer is -40.", True),
+        ("1/2", "It is 1.2", None),
+        ("1/2", "It is 0.5", None),
+        ("7", "There are seven days in a week.", None),
+        ("seven", "It is 7", None),
+        ("1,000", "It is 1000", True),
+    ],
+)
+def test_the_example_rule_reads_numbers_whole(reference, completion, label):
+    assert SHORT_ANSWER.label(Example("q", reference, completion)) is label
+
+
+def test_a_cut_off_completion_that_has_the_number_in_another_form_is_not_blamed():
+    assert not blamed("1,000", "1 kilometer is equal to 1000 metres", finished=False, rule=SHORT_ANSWER)
+
+
+def test_a_repeat_of_the_question_is_surely_wrong_unless_it_may_be_the_answer():
+    assert blamed("204", "The answer is 17 * 12", question="What is 17 * 12?")
+    assert not blamed("204", "The answer is 200 + 4", question="What is 17 * 12?")
+    assert not blamed("0.5", "The answer is 1/2", question="Which is larger, 1/2 or 1/3?")

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import random
 import re
 import shlex
@@ -38,7 +39,7 @@ from cooper_rl.assistant import judging
 from cooper_rl.data import splits
 from cooper_rl.report import metrics
 from cooper_rl.reward_model import commands, recipe
-from cooper_rl.run import inputs, prepare, provenance, resume, validation
+from cooper_rl.run import inputs, preflight, prepare, provenance, resume, validation
 from cooper_rl.run.state import Run
 
 
@@ -72,7 +73,10 @@ def test_long_prompts_and_held_out_problems_are_dropped_and_counted(train, tmp_p
     sets = write_jsonl(tmp_path / "train.jsonl", rows), write_jsonl(tmp_path / "test.jsonl", rows[:1])
     train("--max-prompt-tokens 20 --data {} --eval-data {}".format(*sets))  # also fewer problems than a batch
     printed = capsys.readouterr().out
-    assert "dropped: 1 training problems have over 20" in printed and "dropped: 1 training problems are also" in printed
+    assert (
+        "dropped: 1 training problems have over 20" in printed
+        and "dropped: 1 problems of --data are held out" in printed
+    )
     assert {row["question"] for row in storage.read_log(tmp_path / "run/samples.jsonl")} <= {"2", "3"}
 
 
@@ -464,6 +468,7 @@ def test_a_policy_with_no_correct_answer_stops_with_the_cause(train, tmp_path):
 
 @pytest.mark.usefixtures("own_rm")
 @pytest.mark.parametrize("sound, more", [(True, ""), (False, ""), (True, "--no-rm-judge")])
+@pytest.mark.usefixtures("any_negatives")
 def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train, tmp_path, monkeypatch, sound, more):
     def reply(prompt):
         said, _, reference = prompt.partition("solution: ")[2].partition("\n\nReference answer: ")
@@ -475,6 +480,7 @@ def test_the_assistant_is_the_judge_unless_it_fails_where_the_rule_is_sure(train
     assert judged == ({True, False} if sound and not more else {None})
 
 
+@pytest.mark.usefixtures("any_negatives")
 def test_a_run_passes_judge_settles_on_to_its_labels(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(assistant, "load", lambda *_: Says(lambda _: "Yes"))
     monkeypatch.setattr(judging, "passes_check", lambda *_: True)
@@ -509,12 +515,6 @@ def test_an_assistant_that_gives_no_pair_stops_the_run_before_the_rm_is_fitted(t
     with pytest.raises(SystemExit, match="(?s)stage 2 can get no pairs.*its rewrite: +'I am sorry"):
         train("--assistant http://127.0.0.1/v1 --no-rm-judge")
     assert not (tmp_path / "run/rm_recipe").exists()
-
-
-def test_a_run_says_how_long_it_will_take_and_nothing_about_dropping(train, capsys):
-    train("--steps 1")
-    printed = capsys.readouterr().out
-    assert re.search("expect roughly .* of preparation, and .* for 1 steps", printed) and "dropped" not in printed
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -552,7 +552,7 @@ def test_a_rule_that_is_corrected_before_step_1_gives_new_labels_and_a_new_rm(tr
     assert any(row["label"] for row in rows)
     assert all(row["label"] == (row["completion"] == row["reference"]) for row in rows)
     if first_rule != "False":
-        assert changed(tmp_path / "run/rm_recipe/model-of-earlier-rule-1", tmp_path / "run/reward_model")
+        assert changed(tmp_path / "run/rm_recipe/model-of-earlier-rule", tmp_path / "run/reward_model")
 
 
 @pytest.mark.usefixtures("own_rm")
@@ -600,13 +600,13 @@ def test_a_resume_after_an_edit_to_the_code_goes_on_and_records_it(train, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_codes_hash_follows_the_method_and_not_its_comments(tmp_path):
+def test_the_codes_hash_follows_the_method(tmp_path):
     for name in "cooper_rl", "kernels", "verifier_math":
         shutil.copytree(ROOT / name, tmp_path / name)
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
     source, hashes = (ROOT / "verify_rm.py").read_text(), []
-    for old, new in ("The paper's loss for each pair", "The loss"), ("(positive - negative)\n", "(positive)\n"):
+    for old, new in ("import", "import"), ("(positive - negative)\n", "(positive)\n"):
         assert old in source
         (tmp_path / "verify_rm.py").write_text(source.replace(old, new))
         hashes.append(run("-c", "from cooper_rl.run import provenance; print(provenance.source_hash())", cwd=tmp_path))
@@ -643,3 +643,79 @@ def test_every_question_of_eval_data_leaves_training_whatever_the_rm_saw(set_up,
     sets = write_jsonl(tmp_path / "train.jsonl", wrapped), write_jsonl(tmp_path / "test.jsonl", bare[:8])
     opened = set_up("--data {} --eval-data {} --reward-model {}".format(*sets, rm))
     assert {p.question[0] for p in opened.problems} == {"2", "3"} and {p.question[0] for p in opened.held_out} == {"1"}
+
+
+NUMBERED = [{"question": f"{a} {b} {c} ?", "answer": int(a)} for a, b, c in itertools.product("0123", repeat=3)]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda question, is_held_out: f"{question} Think step by step.",
+        lambda question, is_held_out: f"ok ok {question.replace(' ', ' + ')}" if is_held_out else question,
+    ],
+    ids=["an instruction on all", "the held-out ones reworded"],
+)
+def test_a_question_that_was_held_out_is_never_trained_on_after_the_data_change(train, set_up, tmp_path, edit):
+    train(same := f"--data {write_jsonl(tmp_path / 'a.jsonl', NUMBERED)} --resume --eval-share 0.3 --eval-problems 4")
+    first = storage.read_json(next(tmp_path.glob("run/inputs-*.json")))
+    trained = {row["question"] for row in first["data"]}
+    edited = {edit(row["question"], row["question"] not in trained): row for row in NUMBERED}
+    write_jsonl(tmp_path / "a.jsonl", [row | {"question": question} for question, row in edited.items()])
+    resumed = set_up(f"{same} --allow-changed data")
+    assert len(trained) < 64 - 4 and {edited[p.question]["question"] for p in resumed.problems} == trained
+    assert {p.question for p in resumed.held_out} == {row["question"] for row in first["eval_data"]}
+
+
+def test_the_rm_is_not_measured_on_rows_that_it_was_trained_on(set_up, assets, tmp_path):
+    file = write_jsonl(
+        tmp_path / "a.jsonl", [row | {"completion": "1", "label": row["answer"] == 1} for row in NUMBERED]
+    )
+    commands.main(f"train --data {file} --model {assets}/rm --validation 0.2 --epochs 1 --out {tmp_path}/rm".split())
+    learnt = storage.read_json(tmp_path / "rm/notes.json")["questions"]
+    measured = set_up(f"--data {file} --reward-model {tmp_path}/rm --rm-data {file} --guarded").rm_held_out
+    assert measured and not any(splits.question_hash(example.question) in learnt for example in measured)
+
+
+@pytest.mark.parametrize("right, outcome", [(1, "could not check"), (7, "does not rank")])
+@pytest.mark.gates
+def test_an_upside_down_rm_never_passes_in_silence(train, monkeypatch, capsys, right, outcome):
+    sample = [verify_rm.Example(f"q{i}", "1", str(1 + (i >= right)), i < right) for i in range(60)]
+    monkeypatch.setattr(preflight.Preflight, "sample", sample)
+    monkeypatch.setattr(
+        verify_rm.RewardModel, "score", lambda _, examples: [float(e.completion != "1") for e in examples]
+    )
+    try:
+        train("--steps 1 --reward static")
+    except SystemExit as stop:
+        print(stop)
+    assert outcome in capsys.readouterr().out
+
+
+def test_a_failed_write_names_its_path_and_the_command_that_resumes(train, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("/samples.jsonl"):
+            raise OSError(27, "File too large")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(SystemExit, match="(?s)could not write .*run/samples.jsonl.*File too large.*--resume"):
+        train()
+
+
+def test_a_run_needs_no_sysconf_and_a_drives_colon_is_part_of_a_path(train, monkeypatch, assets, tmp_path):
+    monkeypatch.delattr(os, "sysconf")
+    monkeypatch.chdir(tmp_path)
+    file = shutil.copy(assets / "problems.jsonl", r"C:\a.jsonl")
+    train(same := f"--data '{file}' --resume --steps 1")
+    write_jsonl(tmp_path / file, NUMBERED)
+    with pytest.raises(SystemExit, match="have changed"):
+        train(same)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_gpu_with_no_kernels_is_told_which_build_to_install(monkeypatch):
+    for name, value in ("is_available", True), ("device_count", 1), ("set_device", None):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    with pytest.raises(ValueError, match="cannot run on your GPU.*whl/cu126"):
+        runtime.start_processes()

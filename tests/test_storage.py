@@ -1,6 +1,7 @@
 """Files that survive a kill or a full disk."""
 
 import hashlib
+import json
 import os
 import random
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from conftest import ROOT, command, make_model, make_rm, make_tokenizer, outcome
+from conftest import ROOT, command, interrupt, make_model, make_rm, make_tokenizer, outcome
 
 from cooper_rl import storage
 from cooper_rl.data import Problem
@@ -92,3 +93,22 @@ def test_the_hash_of_rows_is_that_of_a_fixed_text():
     text += "Example(question='q', reference='1', completion='2', label=None)]'s'"
     rows = [Problem("é", "1", "s"), Example("q", "1", "2", finished=False)]
     assert storage.digest(rows) == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_an_interrupt_while_an_export_replaces_another_leaves_one(tmp_path, monkeypatch):
+    storage.export(make_model(), make_tokenizer(), tmp_path / "policy")
+    for after in 0, 1:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            interrupt(patch, Path, "rename", after)
+            storage.export(make_model(seed=1), make_tokenizer(), tmp_path / "policy")
+        assert os.listdir(tmp_path) == ["policy"] and (tmp_path / "policy/model.safetensors").exists()
+
+
+def test_an_export_keeps_the_rope_keys_that_transformers_4_reads(tmp_path):
+    storage.export(make_model(), make_tokenizer(), tmp_path / "start")
+    settings = storage.read_json(file := tmp_path / "start/config.json")
+    del settings["rope_parameters"]
+    file.write_text(json.dumps(settings | {"rope_theta": 1e6, "rope_scaling": None}))
+    storage.export(transformers.AutoModelForCausalLM.from_pretrained(file.parent), make_tokenizer(), tmp_path / "end")
+    assert storage.read_json(tmp_path / "end/config.json")["rope_theta"] == 1e6
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "end").rope_parameters["rope_theta"] == 1e6

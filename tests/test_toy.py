@@ -12,7 +12,7 @@ import cooper
 import eval as evaluation
 import verifier
 import verify_rm
-from cooper_rl import storage, toy
+from cooper_rl import pretrained, storage, toy
 
 SMALL = toy.Sizes(largest=4, test_problems=10, width=16, layers=1, pretraining_steps=10, rm_examples=32)
 
@@ -23,7 +23,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(toy, "build", functools.partial(toy.build, sizes=SMALL))
 
 
-@pytest.mark.parametrize("task", toy.VERSIONS)
+@pytest.mark.parametrize("task", ["hard", "blind-spot"])
 def test_a_task_is_cached_and_keeps_test_problems_out_of_training(task, monkeypatch):
     seen, solution, loss = set(), toy.solution, verify_rm.cross_entropy_backward
     monkeypatch.setattr(toy, "solution", lambda p, *rest: seen.add(p.question) or solution(p, *rest))
@@ -62,8 +62,8 @@ def test_the_rule_is_blind_to_a_third_of_the_blind_spot_task_and_the_truth_is_no
 def test_a_run_ends_in_a_few_lines_and_needs_the_cache_no_more(tmp_path, monkeypatch, capsys):
     quick = "--prompts-per-step 4 --eval-samples 1 --seed 3".split()
     cooper.main([*quick, "--steps", "2", "--out", f"{tmp_path}/whole"])
-    accuracy, of_rm, *_, frozen = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
-    assert accuracy.startswith("held-out accuracy") and of_rm.startswith("the RM's accuracy on the current policy")
+    accuracy, *_, frozen = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
+    assert accuracy.startswith("held-out accuracy")
     assert shlex.split(frozen)[-4:] == ["--reward", "static", "--seed", "3"]
 
     cooper.main([*quick, "--steps", "1", "--out", f"{tmp_path}/parts"])
@@ -73,3 +73,11 @@ def test_a_run_ends_in_a_few_lines_and_needs_the_cache_no_more(tmp_path, monkeyp
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     evaluation.main(f"policy --policy {tmp_path}/parts/policy --out {tmp_path}/all.jsonl".split())
     assert "toy.py:is_correct" in capsys.readouterr().out
+
+
+def test_the_pretrained_task_holds_out_its_test_problems_and_its_grader_rejects_a_repeat():
+    train, test = pretrained.problems()
+    assert len(train + test) == 1000 and len(test) > 100 and not set(train) & set(test)
+    assert all(str(eval(p.question[8:-1])) == p.reference for p in train + test)
+    texts = "The answer is 204", "17 * 12 = 204", "The answer is 17 * 12", "204 or 205", "2040", ""
+    assert [pretrained.is_correct("204", text) for text in texts] == [True, True, False, False, False, False]

@@ -107,3 +107,10 @@ def test_fit_gives_the_optimizer_its_own_rate_back():
     optimizer = torch.optim.SGD(rm.model.parameters(), 1e-3)
     assert len(list(verify_rm.fit(rm, optimizer, examples, epochs=20))) == 20
     assert optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_a_logit_in_bf16_is_not_rounded_to_bf16():
+    rm = make_rm()
+    rm.dtype = torch.bfloat16
+    logits = rm.logits([rm.encode(Example("1", "1", "ok " * i)) for i in range(8)])
+    assert logits.dtype == torch.float32 and (logits != logits.bfloat16()).all()

@@ -170,10 +170,6 @@ class ServedModel(Assistant):
         return (text.replace(self.key, "***") if self.key else text)[:300]
 
 
-def is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
-
-
 def key_variable(url: str) -> str:
     """The environment variable with this server's key. OPENAI_API_KEY goes only to OpenAI, or to OPENAI_BASE_URL."""
     home = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com"

@@ -163,3 +163,11 @@ def _question(row: Record, template: str) -> str:
     if not any(parts.values()) or "{" not in template:
         return "".join(parts.values())
     return re.sub(columns.TEMPLATE_PART.pattern + r"(\.?)", filled, template).strip()
+
+
+def report_dropped(rows: list, kept: list, why: str) -> list:
+    if not kept:
+        raise ValueError(f"none are left: {len(rows)} {why}")
+    if len(kept) < len(rows):
+        runtime.say(f"dropped: {len(rows) - len(kept)} {why}")
+    return kept

@@ -14,7 +14,7 @@ from verify_rm import Example
 
 HasQuestion = TypeVar("HasQuestion", Problem, Example)
 Rows = Sequence[Problem | Example]
-NUMBER = re.compile(r"((?=[\d.])(?:\d+(?:[.:]\d+)*|(?<![\w.])\.\d+)(?:!(?=\s*[-+*/=?$)}.]))?))")  # 3.5, .5, 3:2 and 5!
+NUMBER = re.compile(r"((?=[\d.])(?:\d+(?:[.:]\d+)*|(?<![\w.])\.\d+)(?:!(?=\s*[-+*/=?$)}.]))?)")  # 3.5, .5, 3:2 and 5!
 NO_PUNCTUATION = str.maketrans("", "", ".,;:!?¿¡'\"‘’“”«»`$。、")
 # A question's own number, as in "12. " or "Question 12: ", also after an instruction
 NUMBERING = re.compile(r"(?m)^\W*(?:[^\W\d]+ ?#?)?\d+[.):\]] +(?![-+*/=^])|\b(?:question|problem|exercise) #?\d+")

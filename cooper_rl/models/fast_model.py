@@ -55,7 +55,7 @@ class FastModel(grpo.LanguageModel):
         # A prompt's last token stays with each completion, since it predicts the completion's first token.
         shared = [group[0].prompt[:-1] for group in groups]
         # The prompts' activations stay in memory beside each micro-batch, so they get only a quarter of the budget.
-        for chunk in grpo.progress(grpo.by_length(list(map(len, shared)), budget // 4), "training"):
+        for chunk in grpo.by_length(list(map(len, shared)), budget // 4):
             owners = [owner for owner, i in enumerate(chunk) for _ in groups[i]]  # each sample's place in the chunk
             prefixes = SharedPrompts(self, [shared[i] for i in chunk], owners)
             tails = [sample._replace(prompt=sample.prompt[-1:]) for i in chunk for sample in groups[i]]

@@ -2,34 +2,29 @@
 
 import itertools
 import math
-import statistics
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import grpo
-import verifier
 from cooper_rl import assistant, cli, config, data, models, rules, runtime, storage
 from cooper_rl import eval as protocol
-from cooper_rl.assistant import Assistant, judging
+from cooper_rl.assistant import judging
 from cooper_rl.cooper import option
 from cooper_rl.data.files import BENCHMARKS
+from cooper_rl.report.metrics import Row
 from cooper_rl.reward_model import check
 from cooper_rl.run import inputs, validation
-from verify_rm import Example
 
-Verdicts = dict[Example, verifier.Verdict]  # the rule's
-Judged = dict[Example, bool | None]  # the judge's verdicts
 Z_95 = 1.96  # standard errors on each side of a 95% interval
 INCLUDE_TRAINED_HELP = "also count the questions that a model's folder records as trained on"
 
 
 def _untrained(c: "Policy | Verifier", model_names: Sequence[str | None], source: str, rows: list) -> list:
     why = f"rows of {source}, {inputs.WAS_TRAINED} (--include-trained counts them)"
-    return rows if c.include_trained else inputs.report_dropped(rows, inputs.unseen_by(model_names, rows), why)
+    return rows if c.include_trained else data.report_dropped(rows, inputs.unseen_by(model_names, rows), why)
 
 
 # ---- A model that lies in a run's folder is evaluated as that run evaluated it
@@ -105,32 +100,20 @@ def policy_command(c: Policy) -> None:
     for name in c.policy:
         models.parameter_count(name)  # so that a mistyped name fails before any long work
     runtime.start_processes()
-    with ExitStack() as stack:
-        out = runtime.on_main(lambda: c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl")))
-        runtime.on_main(lambda: stack.enter_context(storage.claimed(out)))
+    out = runtime.on_main(lambda: c.out or Path(time.strftime("runs/eval-%Y%m%d-%H%M%S.jsonl")))
+    with runtime.entered_on_main(storage.claimed(out)):
         # The judge's replies are short, but it may reason first.
         judge = assistant.load(c.judge, c.max_new_tokens + 1024, c.sample_batch) if c.judge else None
-        results: dict[tuple[str, str], protocol.Graded] = {}  # by model and data set
-        for name in c.policy:
-            lm = models.language_model(name, c.precision, c.sampler, frozen=True)
-            lm.prompting = c.prompting()
-            for source in runtime.progress(sets, name):
-                sets[source] = sets[source] or _untrained(
-                    c, c.policy, source, inputs.held_out_of(Path(source), lm)[: c.limit]
-                )
-                results[name, source] = _graded_set(c, lm, source, sets[source], rule)
-            del lm  # before the next model is loaded
-
-        verdicts = {e: rule.verdict(e) for groups in results.values() for e in itertools.chain(*groups)}
-        judged: Judged = {}
+        rows = [row for name in dict.fromkeys(c.policy) for row in _graded_rows(c, name, sets, rule)]
         try:
-            judged = _judge_undecided(judge, verdicts, rule) if judge else {}
+            if judge and judging.passes_check(judge, list(map(storage.example_in, rows)), rule):
+                _judge_undecided(judge, rows, rule)
         except ConnectionError as error:
             error.add_note(f"The completions are in {out}, with the rule's verdicts only")
             raise
         finally:  # rows are written only now, so that a killed command can be run again
-            runtime.on_main(lambda: storage.write_log(out, _log_rows(results, verdicts, judged)))
-    _print_results(c, results, verdicts, judged)
+            runtime.on_main(lambda: storage.write_log(out, rows))
+    _print_results(c, rows)
     runtime.say(f"\ncompletions and verdicts: {out}")
 
 
@@ -138,79 +121,57 @@ def _problems_in(c: Policy, source: str, rule: rules.Rule) -> list[data.Problem]
     """Empty for a run's folder, whose held-out problems can be found only once a model is loaded."""
     if config.read_stored(source):
         return []
-    options: dict[str, Any] = {"limit": c.limit, "maths": not c.rule}
     if c.columns:
-        problems = data.load_problems(source, c.columns, **options)
+        problems = data.load_problems(source, c.columns, limit=c.limit, maths=not c.rule)
     else:
         of_the_run = next((saved["columns"] for saved in _runs_of(c.policy).values()), "")
-        problems = inputs.with_columns_that_fit(data.load_problems, source, of_the_run, **options)
+        problems = inputs.with_columns_that_fit(data.load_problems, source, of_the_run, limit=c.limit, maths=not c.rule)
     return _untrained(c, c.policy, source, rule.adapt(problems))
 
 
-def _graded_set(
-    c: Policy, lm: grpo.LanguageModel, source: str, problems: list[data.Problem], rule: rules.Rule
-) -> protocol.Graded:
-    """`graded_samples`, without the problems that do not fit the model's context."""
-    why = f"problems of {source} leave no room for --max-new-tokens {c.max_new_tokens} in a context of {lm.context}"
-    fitting = inputs.report_dropped(
-        problems, [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)], why
-    )
+def _graded_rows(c: Policy, name: str, sets: dict[str, list], rule: rules.Rule) -> Iterator[Row]:
+    """A row for each completion of this model, problem after problem."""
+    lm = models.language_model(name, c.precision, c.sampler, frozen=True)
+    lm.prompting = c.prompting()
     sampling = grpo.Sampling(c.max_new_tokens, c.temperature, c.top_p, c.sample_batch)
-    return protocol.graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)
+    for source in runtime.progress(sets, name):
+        problems = sets[source] or _untrained(c, c.policy, source, inputs.held_out_of(Path(source), lm)[: c.limit])
+        fitting = [p for p in problems if lm.fits(p.question, c.max_new_tokens, p.system)]
+        data.report_dropped(problems, fitting, f"problems of {source} leave no room for --max-new-tokens")
+        for example in itertools.chain(*protocol.graded_samples(lm, fitting, c.samples, sampling, c.seed, rule)):
+            yield {"model": name, "data": source} | asdict(example) | asdict(rule.verdict(example))
 
 
-def _judge_undecided(judge: Assistant, verdicts: Verdicts, rule: rules.Rule) -> Judged:
-    """Ours: a judge that passes its check grades what the rule cannot. If its server fails on any, this raises."""
-    if not judging.passes_check(judge, list(verdicts), rule):
-        return {}
-    undecided = [example for example, verdict in verdicts.items() if verdict.status == "undecided"]
-    return dict(
-        zip(undecided, runtime.together(lambda mine: assistant.judge(judge, mine, rule), undecided), strict=True)
-    )
+def _judge_undecided(judge: assistant.Assistant, rows: list[Row], rule: rules.Rule) -> None:
+    """Ours: a judge grades what the rule cannot. If its server fails on any, this raises."""
+    undecided = [row for row in rows if row["status"] == "undecided"]
+    examples = list(map(storage.example_in, undecided))
+    verdicts = runtime.together(lambda mine: assistant.judge(judge, mine, rule), examples)
+    for row, verdict in zip(undecided, verdicts, strict=True):
+        row |= {"label": bool(verdict), "judge": verdict}
 
 
-def _log_rows(
-    results: dict[tuple[str, str], protocol.Graded], verdicts: Verdicts, judged: Judged
-) -> list[dict[str, Any]]:
-    rows = []
-    for (name, source), groups in results.items():
-        for example in itertools.chain(*groups):
-            rows.append({"model": name, "data": source} | asdict(example) | asdict(verdicts[example]))
-            if example in judged:
-                rows[-1] |= {"label": bool(judged[example]), "judge": judged[example]}
-    return rows
-
-
-def _print_results(
-    c: Policy, results: dict[tuple[str, str], protocol.Graded], verdicts: Verdicts, judged: Judged
-) -> None:
+def _print_results(c: Policy, rows: list[Row]) -> None:
     k, sources = c.k or c.samples, list(dict.fromkeys(c.data))
     accuracy_rows, pass_rows = [], []
-    for name in c.policy:
+    for name in dict.fromkeys(c.policy):
+        own = [row for row in rows if row["model"] == name]
         scores, solved = [], []
         for source in sources:
-            groups = [[replace(e, label=e.label or bool(judged.get(e))) for e in g] for g in results[name, source]]
+            examples = [replace(storage.example_in(row), label=row["label"]) for row in own if row["data"] == source]
+            groups = [examples[start : start + c.samples] for start in range(0, len(examples), c.samples)]
             scores.append(protocol.accuracy(groups))
-            solved.append(
-                statistics.fmean(protocol.pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in groups)
-            )
-        average = (
-            statistics.fmean(mean for mean, _ in scores),
-            math.hypot(*(error for _, error in scores)) / len(scores),
-        )
-        examples = [example for source in sources for example in itertools.chain(*results[name, source])]
-        # With a judge, an answer stays undecided only if the judge's reply is unreadable.
-        undecided = [verdicts[e].status == "undecided" and judged.get(e) is None for e in examples]
-        cut_off = [not example.finished for example in examples]
+            solved.append(fmean(protocol.pass_at_k(c.samples, sum(bool(e.label) for e in g), k) for g in groups))
+        average = fmean(mean for mean, _ in scores), math.hypot(*(error for _, error in scores)) / len(scores)
         cells = [f"{100 * mean:.2f} ± {100 * Z_95 * error:.2f}" for mean, error in [*scores, average]]
-        accuracy_rows.append(
-            [name, *cells, *(f"{100 * statistics.fmean(flags):.1f}" for flags in (undecided, cut_off))]
-        )
-        pass_rows.append([name, *(f"{100 * share:.2f}" for share in [*solved, statistics.fmean(solved)])])
+        # With a judge, an answer stays undecided only if the judge's reply is unreadable.
+        undecided = fmean(row["status"] == "undecided" and row.get("judge") is None for row in own)
+        cut_off = fmean(not row["finished"] for row in own)
+        accuracy_rows.append([name, *cells, f"{100 * undecided:.1f}", f"{100 * cut_off:.1f}"])
+        pass_rows.append([name, *(f"{100 * share:.2f}" for share in [*solved, fmean(solved)])])
     header = ["model", *(Path(source).name for source in sources), "average"]
     runtime.say(f"\nAccuracy in %, mean of {c.samples} samples, with a 95% interval over problems")
-    undecided_heading = "unreadable to the judge too, so missed" if judged else "undecided, so missed"
-    runtime.print_table([*header, undecided_heading, "cut off by --max-new-tokens"], accuracy_rows)
+    runtime.print_table([*header, "undecided, so missed", "cut off by --max-new-tokens"], accuracy_rows)
     runtime.say(f"\npass@{k} in %")
     runtime.print_table(header, pass_rows)
 

@@ -1,10 +1,9 @@
 """The four commands of verify_rm.py. Each runs under torchrun too."""
 
-import importlib.util
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,15 @@ import grpo
 from cooper_rl import assistant, cli, data, models, rules, runtime, storage
 from cooper_rl.assistant import judging, server
 from cooper_rl.cooper import option
-from cooper_rl.data import problems as reader
 from cooper_rl.data import splits
 from cooper_rl.reward_model import augment, recipe
 from verify_rm import Example, RewardModel
 
 
-@contextmanager
-def _continued(logs: list[Path], command: str, key: str, settings: dict[str, Any]) -> Iterator[None]:
+def _continued(logs: list[Path], command: str, key: str, settings: dict[str, Any]) -> AbstractContextManager:
     """`storage.continued` on rank 0, for the settings that bear on the rows."""
     same = {name: value for name, value in settings.items() if name not in ("out", "sample_batch", "sampler")}
-    with ExitStack() as stack:
-        runtime.on_main(lambda: stack.enter_context(storage.continued(logs, {"cooper_command": command} | same, key)))
-        yield
+    return runtime.entered_on_main(storage.continued(logs, {"cooper_command": command} | same, key))
 
 
 def _describe_rows(rows: Sequence[Any]) -> str:
@@ -82,7 +77,7 @@ def label(c: Label) -> None:
     rule = rules.load(c.rule)
     examples = rule.adapt(data.load_examples(c.data, c.columns, "train", labelled=False, maths=not c.rule))
     runtime.start_processes()
-    served = server.ServedModel(c.judge, c.max_new_tokens) if c.judge and server.is_url(c.judge) else None
+    served = server.ServedModel(c.judge, c.max_new_tokens) if c.judge and cli.is_url(c.judge) else None
     inputs = {
         "data": _describe_rows(examples),
         "judge": served.model if served else c.judge and models.identity(c.judge),
@@ -117,8 +112,6 @@ class Train(cli.TrainingSettings):
 
 def train(c: Train) -> None:
     storage.refuse_to_overwrite(c.out, folder=True)
-    if c.lora and not importlib.util.find_spec("peft"):
-        raise ValueError("--lora needs a package: pip install peft")
     rule = rules.load(c.rule)
     examples = rule.adapt(data.load_examples(c.data, c.columns, "train", maths=rule.is_maths))
     runtime.start_processes()
@@ -164,7 +157,7 @@ class Score(cli.GradingSettings):
 def score(c: Score) -> None:
     storage.refuse_to_overwrite(c.out)
     rule = rules.load(c.rule)
-    rows = list(reader.read(c.data, ["question", "reference", "completion"], c.columns, "test", rule.is_maths))
+    rows = list(data.read(c.data, ["question", "reference", "completion"], c.columns, "test", rule.is_maths))
     examples = rule.adapt([Example(**values) for _, values in rows if values])
     runtime.start_processes()
     scores = runtime.together(models.reward_model(c.reward_model, c.micro_batch_tokens).score, examples)
@@ -174,7 +167,7 @@ def score(c: Score) -> None:
     for stored, values in rows:
         example, reward = next(scored) if values else (None, None)
         kept = {"earlier_score" if name == "score" else name: cell for name, cell in stored.items()}
-        written.append((recipe.texts_of(example) if example else {}) | kept | {"score": reward})
+        written.append((storage.texts_of(example) if example else {}) | kept | {"score": reward})
     runtime.on_main(lambda: storage.write_log(c.out, written))
     runtime.say(f"scored {len(scores)} of {len(rows)} rows into {c.out}; mean reward {statistics.fmean(scores):.3f}")
 

@@ -41,12 +41,8 @@ def collect(
         mine = runtime.my_share(todo[start : start + size])
         rng = runtime.keyed_rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
         examples = models.sample_examples(lm, mine, 1, sampling, rng.getrandbits(63))
-        rows = [{"model": name, **texts_of(example), "finished": example.finished} for example in examples]
+        rows = [{"model": name, **storage.texts_of(example), "finished": example.finished} for example in examples]
         _append_together(out, rows)
-
-
-def texts_of(example: Example) -> dict[str, str]:
-    return {"question": example.question, "reference": example.reference, "completion": example.completion}
 
 
 def _append_together(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -113,11 +109,10 @@ def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> co
 def _report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) -> None:
     kept, lost = storage.read_log(out), storage.read_log(dropped)
     print(f"kept {len(kept)} in {out}, {sum(row['label'] for row in kept)} of them correct")
-    if not judge:
-        return print(f"dropped {len(lost)} that are cut off, or on which the rule is undecided, to {dropped}")
     unreadable = sum(row["judge"] is None for row in lost)
-    print(f"dropped {len(lost) - unreadable} disagreements and {unreadable} unreadable replies to {dropped}")
-    if judge.failures:
+    causes = f"disagreements and {unreadable} unreadable replies" if judge else "that are cut off or undecided"
+    print(f"dropped {len(lost) - unreadable * bool(judge)} {causes} to {dropped}")
+    if judge and judge.failures:
         runtime.say(f"of the unreadable, the server failed on {judge.failures}, to be tried again: {judge.last_error}")
 
 

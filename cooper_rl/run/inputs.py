@@ -72,7 +72,7 @@ def read(c: Config, saved: Values, rule: rules.Rule, grader: rules.Rule) -> Inpu
     if c.eval_data:
         reserved = with_columns_that_fit(data.load_problems, c.eval_data, c.columns, split="test", maths=rule.is_maths)
         unseen = data.without_questions_of(unseen_by(models, reserved), before.get("data", []))
-        held_out = _distinct(report_dropped(reserved, unseen, f"questions cannot be held out, {WAS_TRAINED}"))
+        held_out = _distinct(data.report_dropped(reserved, unseen, f"questions cannot be held out, {WAS_TRAINED}"))
     else:
         held_out, reserved = _hold_out(c, before, problems, models)
     reserved = list(dict.fromkeys(reserved + before.get("reserved", [])))
@@ -80,10 +80,10 @@ def read(c: Config, saved: Values, rule: rules.Rule, grader: rules.Rule) -> Inpu
     why = "are held out, for the policy or in --rm-eval-data"
     training = data.without_questions_of(data.without_questions_of(problems, reserved), rows["rm_eval_data"])
     if c.eval_data or rows["rm_eval_data"] or before or not training:
-        report_dropped(problems, training, f"problems of --data {why}")
+        data.report_dropped(problems, training, f"problems of --data {why}")
     if completions := rows["rm_data"]:
         kept = data.without_questions_of(data.without_questions_of(completions, reserved), rows["rm_eval_data"])
-        rows["rm_data"] = report_dropped(completions, kept, f"completions in --rm-data {why}")
+        rows["rm_data"] = data.report_dropped(completions, kept, f"completions in --rm-data {why}")
         rows["rm_reserved"] = data.without_questions_of(completions, kept)
     return {"data": rule.adapt(training), "eval_data": grader.adapt(held_out), "reserved": reserved} | rows
 
@@ -168,7 +168,7 @@ def fits(c: Config, policy: grpo.LanguageModel) -> Callable[[Problem], bool]:
 
 def short_enough(c: Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
     why = f"{kind} problems have over {c.max_prompt_tokens} tokens (--max-prompt-tokens), or leave the answer no room"
-    return report_dropped(problems, list(filter(fits(c, policy), problems)), why)
+    return data.report_dropped(problems, list(filter(fits(c, policy), problems)), why)
 
 
 def to_evaluate(c: Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
@@ -184,14 +184,6 @@ def held_out_of(out: Path, policy: grpo.LanguageModel) -> list[Problem]:
         return to_evaluate(c, policy, rows["eval_data"])
     _, held_out = migrate.problems(saved, with_built_in_task(with_paths(c, saved), saved), not c.rule, fits(c, policy))
     return to_evaluate(c, policy, held_out)
-
-
-def report_dropped(rows: list, kept: list, why: str) -> list:
-    if not kept:
-        raise ValueError(f"none are left: {len(rows)} {why}")
-    if len(kept) < len(rows):
-        runtime.say(f"dropped: {len(rows) - len(kept)} {why}")
-    return kept
 
 
 # ---- The run's copy of its rows

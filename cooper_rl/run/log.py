@@ -9,12 +9,12 @@ from typing import Any
 from cooper_rl import cli, cooper, runtime, storage
 from cooper_rl.config import Config
 from cooper_rl.report import metrics
-from cooper_rl.report.metrics import Row
 from cooper_rl.rules import Rule
 from cooper_rl.run import resume
 from cooper_rl.run.state import Run
 from verify_rm import Example
 
+Row = dict[str, Any]  # one line of a log
 LOGS = "metrics", "samples", "pairs", "refused", "held_out"
 LOGGED = 3  # of a step's pairs from each source, and of its rejected rewrites for each cause
 FIRST_SAMPLES = 40  # completions that the first step logs, so that a later edit to the rule shows in their verdicts
@@ -72,32 +72,27 @@ class RunLog:
 
         self.metrics.append(row)
         self.step = number
-        self._append(samples=samples, pairs=self._pair_rows(step), refused=_rejection_rows(step), metrics=[row])
+        self._append(samples=samples, pairs=[*self._pair_rows(step)], refused=[*_rejection_rows(step)], metrics=[row])
         self._to_board(row)
         self._stop_if_requested()
         return row
 
     def _sample_rows(self, rollouts: list[cooper.Scored], suspect: cooper.Scored | None) -> list[Row]:
-        chosen = [("first", rollouts[0])]
-        if suspect:
-            chosen.append(("suspect", suspect))
-        if not self.metrics:
-            chosen += [("start", r) for r in rollouts[1 :: 1 + len(rollouts) // FIRST_SAMPLES]]
+        start = [] if self.metrics else rollouts[1 :: 1 + len(rollouts) // FIRST_SAMPLES]
+        chosen = [("first", rollouts[0]), ("suspect", suspect), *(("start", each) for each in start)]
         return [
-            {"kind": kind, "rule": r.status, "reward": r.reward} | _texts(r.example, completion=r.example)
+            {"kind": kind, "rule": r.status, "reward": r.reward} | storage.texts_of(r.example)
             for kind, r in chosen
+            if r
         ]
 
-    def _pair_rows(self, step: cooper.Step) -> list[Row]:
-        rows = []
+    def _pair_rows(self, step: cooper.Step) -> Iterator[Row]:
         for source, pairs in (self.config.source_of_negatives, step.pairs), ("mined", step.mined):
             for positive, negative in pairs[:LOGGED]:
-                row = _texts(negative, positive=positive, negative=negative) | {"source": source}
+                row = storage.texts_of(negative, "negative") | {"positive": positive.completion, "source": source}
                 row |= {"positive_score": step.scores.get(positive), "negative_score": step.scores.get(negative)}
-                if positive.question != negative.question:  # a mined negative may borrow its positive
-                    row["positive_question"] = positive.question
-                rows.append(row)
-        return rows
+                is_borrowed = positive.question != negative.question  # a mined negative may borrow its positive
+                yield row | {"positive_question": positive.question} if is_borrowed else row
 
     def add_evaluation(self, held_out: list[Row], measured: Row) -> None:
         """Add an evaluation to the latest step, in place of any that it had."""
@@ -138,7 +133,7 @@ class RunLog:
         """After an early end. If the policy was already updated in the next step, there is no whole step to save."""
         counts = self.run.optimizers["policy"].counts
         is_whole = counts["updates"] + counts["skipped"] == self.step * self.config.updates_per_rollout
-        if self.step and is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():
+        if is_whole and not (self.out / "checkpoints" / f"step-{self.step:08d}").exists():
             self.save_checkpoint()
             runtime.on_main(lambda: storage.write_log(self.out / "metrics.jsonl", self.metrics))
 
@@ -151,7 +146,7 @@ class RunLog:
             # Saving takes every rank. All ranks raise the other errors together, but a RuntimeError is one rank's.
             if isinstance(error, RuntimeError) and not (runtime.is_out_of_memory(error) and runtime.world_size() == 1):
                 raise
-            if not isinstance(error, KeyboardInterrupt):
+            if self.step and not isinstance(error, KeyboardInterrupt):
                 with suppress(OSError):  # the error may have been a failure to write
                     self.save_finished_steps()
             if self.metrics or not isinstance(error, ValueError):  # a failed check names its own remedy
@@ -171,17 +166,10 @@ class RunLog:
             self.board = SummaryWriter(self.out / "tensorboard", purge_step=len(self.metrics))
 
 
-def _texts(problem: Example, **completions: Example) -> Row:
-    shown = {name: example.completion for name, example in completions.items()}
-    return {"question": problem.question, "reference": problem.reference} | shown
-
-
-def _rejection_rows(step: cooper.Step) -> list[Row]:
-    rows = []
+def _rejection_rows(step: cooper.Step) -> Iterator[Row]:
     for cause in metrics.REJECTIONS:
         for positive, rewrite, _ in [each for each in step.rejected if each.cause == cause][:LOGGED]:
-            rows.append({"cause": cause} | _texts(positive, positive=positive, rewrite=rewrite))
-    return rows
+            yield {"cause": cause} | storage.texts_of(positive, "positive") | {"rewrite": rewrite.completion}
 
 
 def _rewind(c: Config, out: Path, step: int) -> list[Row]:
@@ -212,7 +200,7 @@ def _rewind(c: Config, out: Path, step: int) -> list[Row]:
 def graded(example: Example, rule: Rule, grader: Rule) -> Row:
     """A row of held_out.jsonl. Its label is None where the grader cannot be sure, which counts as a miss."""
     status = grader.status(example)
-    row = _texts(example, completion=example) | {"finished": example.finished}
+    row = storage.texts_of(example) | {"finished": example.finished}
     row |= {"label": grader.label(example, status), "eval_rule": status}
     try:
         return row | {"rule": status if rule is grader else rule.status(example)}

@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 
 import grpo
-from cooper_rl import cooper, models, runtime, storage
-from cooper_rl.assistant.server import is_url
+from cooper_rl import cli, cooper, models, runtime, storage
 from cooper_rl.config import Config, Values
 from cooper_rl.report import metrics
 from cooper_rl.reward_model import check
@@ -41,7 +40,9 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
     """Compare lower bounds on memory and on disk space with what there is. Only the models' configs are read."""
     policy = models.parameter_count(str(c.policy))
     rm = models.parameter_count(str(c.reward_model or c.rm_base or c.policy)) if c.reward != "rule" else 0
-    is_loaded = assistant_name and not (is_url(assistant_name) or (assistant_name == c.policy and (c.beta or c.lora)))
+    is_loaded = assistant_name and not (
+        cli.is_url(assistant_name) or (assistant_name == c.policy and (c.beta or c.lora))
+    )
     assistant = models.parameter_count(str(assistant_name)) if is_loaded else 0
     trained = 0 if c.lora else policy + (rm if c.reward == "cooper" else 0)  # adapters are too small to count
 

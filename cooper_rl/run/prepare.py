@@ -11,8 +11,7 @@ import torch
 
 import grpo
 import verifier
-from cooper_rl import assistant, config, cooper, migrate, models, rules, runtime, storage, toy
-from cooper_rl.assistant.server import is_url
+from cooper_rl import assistant, cli, config, cooper, migrate, models, rules, runtime, storage, toy
 from cooper_rl.run import fitting, inputs, preflight, provenance, resume
 from cooper_rl.run.log import RunLog, regrade
 from cooper_rl.run.state import Run
@@ -38,9 +37,8 @@ def loaded(given: config.Config, rule: rules.Function = verifier.check) -> Itera
     c = inputs.with_paths(given, saved)
     loaded_rule = rules.load(c.rule) if rule is verifier.check else rules.Rule(rule)
     with ExitStack() as stack:
-        if (
-            not c.policy and c.task != "pretrained"
-        ):  # tiny models gain little from more threads, and their results would vary with the count
+        # Tiny models gain little from more threads, and their results would vary with the count.
+        if not c.policy and c.task != "pretrained":
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         run, rows = _load(inputs.with_built_in_task(c, saved), saved, loaded_rule)
@@ -122,7 +120,7 @@ def _load_policy(c: config.Config) -> tuple[models.FastModel, models.FastModel |
 
 def _load_assistant(c: config.Config, name: str, ref_policy: models.FastModel | None) -> assistant.Assistant:
     longest_reply = max(2 * c.max_new_tokens, 64)  # a rewrite is about as long as its positive
-    if is_url(name):
+    if cli.is_url(name):
         loaded = assistant.load(name, longest_reply + 2048)  # some servers reason although they are asked not to
         if c.source_of_negatives == "assistant" and (tokens := c.max_prompt_tokens + 2 * c.max_new_tokens) > 4000:
             loaded.check_context(tokens)  # type: ignore[attr-defined]
@@ -151,7 +149,7 @@ def _introduce(run: Run) -> None:
 def _claim_folder(given: config.Config, run: Run, rows: inputs.Inputs, stack: ExitStack) -> resume.Record:
     """Lock the folder, refuse it if an input has changed, and only then write to it."""
     c, out = run.config, resume.make_folder(given)
-    stack.enter_context(storage.locked(out / ".lock", out))
+    stack.enter_context(storage.locked(out))
     record = resume.Record(c, out, resume.check_folder(given))  # checked again, now that no other run can get in
     hashes = _input_hashes(run, rows)
     record.check_hashes(hashes)
@@ -182,6 +180,5 @@ def _input_hashes(run: Run, rows: inputs.Inputs) -> dict[str, str]:
     if run.rm:
         hashes["reward_model"] = models.fingerprint(str(c.reward_model))
     if run.assistant and c.assistant and c.assistant != c.policy:
-        is_served = is_url(c.assistant)
-        hashes["assistant"] = getattr(run.assistant, "model", "") if is_served else models.fingerprint(c.assistant)
+        hashes["assistant"] = run.assistant.model if cli.is_url(c.assistant) else models.fingerprint(c.assistant)
     return hashes

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cooper_rl import cli, config, migrate, rules, runtime, storage
-from cooper_rl.assistant.server import is_url
 from cooper_rl.config import MAY_CHANGE, Config, Values
 from cooper_rl.run import provenance
 
@@ -30,7 +29,7 @@ def check_folder(c: Config) -> Values:
 
 def _check_settings(c: Config, out: Path, saved: Values) -> None:
     free = set(MAY_CHANGE)
-    if is_url(saved["assistant"] or "") and is_url(c.assistant or ""):
+    if cli.is_url(saved["assistant"] or "") and cli.is_url(c.assistant or ""):
         free.add("assistant")  # a server may move; the name of its model is checked with the hashes
     if allows(c, "data"):
         free.add("columns")
