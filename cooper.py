@@ -190,7 +190,7 @@ def reward(run: Run, problems: Sequence[Problem], groups: Sequence[grpo.Group]) 
     statuses = [run.rule.status(example) for example in examples]
     scores = run.rm.score(examples) if run.rm else [float(status == "correct") for status in statuses]
     if run.config.threshold:  # the paper's binary reward
-        scores = [float(score > 0.5) for score in scores]
+        scores = [float(score > verify_rm.THRESHOLD) for score in scores]
     scored = [
         Scored(example, status, score, run.rule.surely_wrong(example, status))
         for example, status, score in zip(examples, statuses, scores, strict=True)

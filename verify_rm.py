@@ -25,6 +25,7 @@ import transformers
 from torch import Tensor
 
 TEMPLATE = "<question>{}</question>\n<reference_answer>{}</reference_answer>\n<completion>{}</completion>"
+THRESHOLD = 0.5  # the score above which the RM accepts a completion
 MAX_TOKENS = 2048  # in the RM's input, unless the model or its tokenizer allows fewer
 
 
@@ -181,6 +182,9 @@ class RewardModel:
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_TOKENS
         self.max_tokens = min(MAX_TOKENS, context, tokenizer.model_max_length)
         self.control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        for layer in set(model.modules()) - set(model.base_model.modules()):
+            if isinstance(layer, torch.nn.Linear) and layer.out_features == 1:
+                layer.register_forward_hook(_in_fp32)
 
     @classmethod
     def load(
@@ -227,11 +231,9 @@ class RewardModel:
         config = self.model.config.get_text_config()
         no_cache = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         usual_pad, config.pad_token_id = config.pad_token_id, pad
-        head = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)][-1]
-        autocast = torch.autocast(ids.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
         try:
-            with autocast, head.register_forward_hook(_in_fp32):
-                return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits[:, 0]
+            with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits[:, 0].float()
         finally:
             config.pad_token_id = usual_pad
 

@@ -291,7 +291,7 @@ def departures(c: Config) -> list[str]:
             found.append(f"{cli.flag(name)} {value} ({remark})")
     if c.clip != Config.clip and c.updates_per_rollout == 1:
         found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
-    if c.needs_labels and not c.rm_data and not has_a_judge:
+    if c.policy and c.needs_labels and not c.rm_data and not has_a_judge:
         found.append("the rule labels the RM's first data alone, with no judge (not in the paper)")
     if c.source_of_negatives == "assistant" and c.rewrite_prompt != cooper.REQUEST:
         found.append("--rewrite-prompt is not the paper's request for a negative")

@@ -28,14 +28,14 @@ RUN_FORMAT = 4
 Values = dict[str, Any]
 
 # What a run did that was stored before a setting existed. These never follow today's defaults.
-_BEFORE: Values = {"rule": None, "system_prompt": "", "prompt_template": "{question}", "stop": []}
-_BEFORE |= {"chat_template": True, "rm_base": None, "rm_data": None, "rm_samples": 8192, "rm_judge": True}
-_BEFORE |= {"rm_fit_epochs": 3, "rm_fit_lr": 2e-5, "replay": 0, "lora": 0, "judge_settles": False, "eval_rule": None}
-_BEFORE |= {"precision": "auto", "plain_update": False, "allow_changed": [], "thinking": True, "run_format": 1}
-_BEFORE["rewrite_prompt"] = (
-    'Text: "{completion}"\n\nChange the text so that its final answer is no longer {reference}, but another, '
-    "believable one. Change as little as you can. Write out the full changed text, and nothing else."
-)
+_BEFORE: Values = {
+    **dict.fromkeys(["rule", "eval_rule", "rm_base", "rm_data"]),
+    **{"system_prompt": "", "prompt_template": "{question}", "stop": [], "chat_template": True, "thinking": True},
+    **{"rm_samples": 8192, "rm_judge": True, "rm_fit_epochs": 3, "rm_fit_lr": 2e-5, "judge_settles": False},
+    **{"replay": 0, "lora": 0, "precision": "auto", "plain_update": False, "allow_changed": [], "run_format": 1},
+    "rewrite_prompt": 'Text: "{completion}"\n\nChange the text so that its final answer is no longer {reference}, but '
+    "another, believable one. Change as little as you can. Write out the full changed text, and nothing else.",
+}
 _TASK_VERSIONS = {"sums": "d013eef4", "roman": "d013eef4", "blind-spot": "1", "hard": "2"}
 # The columns that formats 1 and 2 looked for, in order of preference.
 _COLUMNS = {
@@ -103,11 +103,6 @@ def grader_was_edited(saved: Values, grade: rules.Rule) -> bool:
     imported = {getattr(inspect.getmodule(value), "__file__", None) for value in scope.values()}
     files = {own} | {Path(file) for file in imported if file and Path(file).parent == own.parent}
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest() != saved["eval_rule_sha256"]
-
-
-def lacks_its_rows(saved: Values) -> bool:
-    """Formats 1 and 2 kept no copy of their problems."""
-    return saved.get("run_format", RUN_FORMAT) < 3
 
 
 def problems(saved: Values, c: Any, maths: bool, fits: Callable[[Problem], bool]) -> list[list[Problem]]:

@@ -100,7 +100,7 @@ def test_the_stop_token_gets_gradient_when_it_is_also_the_pad():
     lm = make_lm()
     groups = [grpo.Group([1, 4], [[0], [5, 6]], [], [])]
     before = plain_logprobs(lm, [1, 4], [0], 1).item()
-    learner = models.Optimizer(lm.model, 1e-3, weight_decay=0)
+    learner = torch.optim.SGD(lm.model.parameters(), 1e-3)
     grpo.update_policy(lm, None, learner, groups, torch.tensor([[1.0, 0.0]]), Objective(beta=0), 64)
     assert plain_logprobs(lm, [1, 4], [0], 1).item() > before
 

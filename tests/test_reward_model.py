@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import ROOT, ROWS, Says, contents, interrupt, write_jsonl
+from conftest import ROOT, ROWS, Says, contents, interrupt, make_lm, write_jsonl
 from filelock import FileLock
 
 import eval as evaluation
@@ -164,7 +164,7 @@ def test_label_keeps_agreements_and_continues(tmp_path, monkeypatch, capsys):
     rows = [Example(say, "1", text) for text in ("#### 1", "#### 2", "1 or so") for say in ("Yes", "No", "What")]
     argv = ["label", "--data", write_jsonl(tmp_path / "in.jsonl", map(asdict, rows)), "--judge", "j"]
     argv += ["--out", str(tmp_path / "out.jsonl"), "--sample-batch", "2"]
-    monkeypatch.setattr(assistant, "load", lambda *_: Judge())
+    monkeypatch.setattr(assistant, "load", lambda *_: Judge(make_lm(), 8))
     monkeypatch.setattr(judging, "passes_check", lambda *_: True)
     interrupt(monkeypatch, assistant, "judge", after=2)
     with pytest.raises(SystemExit, match="130"):

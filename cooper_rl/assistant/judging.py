@@ -18,8 +18,7 @@ Reference answer: {reference}
 
 Is the student's final answer equivalent to the reference answer? Reply with only Yes or No."""
 CHECK_SIZE, PASS_MARK = 16, 14  # the check has so many texts of each kind, and a judge must get so many of each right
-VERDICTS = {"yes": True, "correct": True, "true": True, "no": False, "incorrect": False, "not correct": False}
-VERDICTS |= {"false": False}
+YES, NO = ["yes", "correct", "true"], ["no", "incorrect", "not correct", "false"]
 
 
 class CutOff(str):
@@ -60,10 +59,10 @@ def read_verdict(reply: str | None) -> bool | None:
     if not reply or isinstance(reply, CutOff):
         return None
     text = re.sub(r"\\(boxed|text\w*)|\\[()\[\]]|[*_`\"'{}$]", "", reply.lower()).strip()  # without LaTeX and Markdown
-    word = "|".join(VERDICTS)
+    word = "|".join(YES + NO)
     at_start = re.findall(rf"\A({word}) *(?:[.,:;!\n(—–-]|\Z)", text)
     at_end = re.findall(rf"(?:[.:\n]|\bis)\s*({word})[.!]?\Z", text)
-    found = {VERDICTS[verdict] for verdict in at_start + at_end}
+    found = {verdict in YES for verdict in at_start + at_end}
     return found.pop() if len(found) == 1 else None
 
 
@@ -79,8 +78,8 @@ def passes_check(assistant: Any, examples: Sequence[Example], rule: rules.Rule) 
             shown = (replies[verdicts.index(None)] or "")[:200]
             cause = f"{verdicts.count(None)} of {len(known)} of its replies are unreadable, such as {shown!r}"
         else:
-            cause = f"it {'accepted' if label else 'rejected'} only {verdicts.count(label)} of {len(known)} {kind}"
-            cause += f"; {needed} are needed"
+            verb = "accepted" if label else "rejected"
+            cause = f"it {verb} only {verdicts.count(label)} of {len(known)} {kind}; {needed} are needed"
         runtime.say(f"note: the judge fails its check: {cause}")
         return False
     return True

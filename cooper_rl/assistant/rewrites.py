@@ -21,10 +21,10 @@ class Assistant(cooper.Assistant):
         lm = copy.copy(self.lm)
         lm.prompting = grpo.Prompting(thinking=False)  # Qwen advises against greedy decoding while it thinks
         sampling = grpo.Sampling(min(self.max_new_tokens, lm.context // 2), temperature, batch=self.batch)
-        fitting = [prompt for prompt in prompts if lm.fits(prompt, sampling.max_new_tokens)]
-        groups = grpo.rollout(lm, fitting, 1, sampling, seed)
-        replies = {p: visible(group.texts[0], group.finished[0]) for p, group in zip(fitting, groups, strict=True)}
-        return list(map(replies.get, prompts))
+        fitting = [i for i, prompt in enumerate(prompts) if lm.fits(prompt, sampling.max_new_tokens)]
+        groups = grpo.rollout(lm, [prompts[i] for i in fitting], 1, sampling, seed)
+        replies = {i: visible(group.texts[0], group.finished[0]) for i, group in zip(fitting, groups, strict=True)}
+        return [replies.get(i) for i in range(len(prompts))]
 
     def confirms_wrong(self, examples: Sequence[Example], rule: Rule) -> list[bool]:
         """As a judge, does it call each example wrong? If its server fails, none is confirmed."""

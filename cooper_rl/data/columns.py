@@ -190,12 +190,12 @@ def _telling_apart(rows: list[Record], reading: Reading, names: list[str], ways:
             answers[key].add(_reference(row, reading["reference"]))
         return [row for key, row in zip(keys, rows, strict=True) if len(answers[key] - {""}) > 1]
 
-    def is_needed(name: str) -> bool:  # a few conflicts in a large file are only errors in its references
-        affected, filled = (sum(not is_blank(row.get(name)) for row in part) for part in (unresolved, rows))
-        return affected > FEW * filled and len(conflicts([name])) < len(unresolved)
+    def filling(name: str, part: list[Record]) -> int:
+        return sum(not is_blank(row.get(name)) for row in part)
 
-    unresolved = conflicts([])
-    return [name for name in names if unresolved and not REFERENCE.fullmatch(name) and is_needed(name)]
+    unresolved = conflicts([])  # a few in a large file are only errors in its references
+    suspects = [name for name in names if filling(name, unresolved) > FEW * filling(name, rows)]
+    return [name for name in suspects if not REFERENCE.fullmatch(name) and len(conflicts([name])) < len(unresolved)]
 
 
 def _system_column(rows: list[Record]) -> str:

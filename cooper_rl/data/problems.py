@@ -12,7 +12,6 @@ from cooper_rl import runtime
 from cooper_rl.cooper import Problem
 from cooper_rl.data import columns, files, multiple_choice
 from cooper_rl.data.cells import Record, TableRow, as_reference, as_text, is_blank, tidy, turns
-from cooper_rl.data.columns import Reading, plain
 from verify_rm import Example
 
 BLOCK = 1000  # rows that are enough to tell how a file is written
@@ -44,7 +43,7 @@ def load_examples(
 def read(source: str, roles: list[str], flag: str, split: str, maths: bool) -> Iterator[tuple[Record, Record]]:
     """Each row as it is stored, with its value for each role. A skipped row has no values."""
     given = columns.parse("" if source in files.BENCHMARKS else flag)
-    chosen: Reading = {}
+    chosen: columns.Reading = {}
     loaded, skipped = 0, collections.Counter[str]()  # the skipped rows, by cause
     with _located(source):
         rows = _rows(files.records(source, split, lambda cells: columns.is_header(cells, roles, given)), given)
@@ -81,25 +80,27 @@ def _located(place: str) -> Iterator[None]:
         raise kind(f"{place}{', ' if re.match('(from )?(line|row) ', cause) else ': '}{cause}") from None
 
 
-def _rows(records: files.Records, given: Reading) -> Iterator[tuple[str, Record, Record]]:
+def _rows(records: files.Records, given: columns.Reading) -> Iterator[tuple[str, Record, Record]]:
     """Each row's place, the row as it is stored, and the row under plain names."""
     for place, record in records:
         with _located(place):
             for stored in _rows_in(record, given):
-                pairs = [(plain(name), value) for name, value in stored.items() if name.strip()]
+                pairs = [(columns.plain(name), value) for name, value in stored.items() if name.strip()]
                 if len(dict(pairs)) < len(pairs):
                     raise ValueError(f"two of the columns {list(stored)} differ only in letter case or spacing")
                 yield place, stored, TableRow(pairs, stored.delimiter) if isinstance(stored, TableRow) else dict(pairs)
 
 
-def _rows_in(record: Any, given: Reading) -> list[Record]:
+def _rows_in(record: Any, given: columns.Reading) -> list[Record]:
     """One JSON value may hold several rows."""
     if isinstance(record, list) and turns(record) and "ground_truth" in record[-1]:  # Open-Reasoner-Zero
         record = {"prompt": record[:-1], "ground_truth": record[-1]["ground_truth"]}
     if not isinstance(record, dict):
         raise ValueError("expected an object with named fields")
-    lists = {plain(name): name for name, value in record.items() if isinstance(value, list) and not turns(value)}
-    question = columns.candidates("question", given, [*map(plain, record)])
+    lists = {
+        columns.plain(name): name for name, value in record.items() if isinstance(value, list) and not turns(value)
+    }
+    question = columns.candidates("question", given, [*map(columns.plain, record)])
     if not question and record and all(isinstance(inner, dict) for inner in record.values()):
         return list(record.values())  # {"Problem_1": {...}, "Problem_2": {...}}
     tables = [record[name] for name in lists.values() if record[name] and isinstance(record[name][0], dict)]
@@ -116,11 +117,13 @@ def _rows_in(record: Any, given: Reading) -> list[Record]:
     return [record | {name: record[name][i] for name in spread} for i in range(len(record[spread[0]]))]
 
 
-def _values(row: Record, reading: Reading, roles: list[str], maths: bool) -> Record | str:
+def _values(row: Record, reading: columns.Reading, roles: list[str], maths: bool) -> Record | str:
     """The row's value for each role, or the cause for which the row is skipped."""
     question = _question(row, reading["question"])
     list_means = reading["answer_is"] if reading.get("answer_is") in ("all", "first") else ""
-    reference = tidy(as_reference(row.get(plain(reading["reference"])), maths, list_means), row, is_reference=True)
+    reference = tidy(
+        as_reference(row.get(columns.plain(reading["reference"])), maths, list_means), row, is_reference=True
+    )
     if not (question and reference):
         return f"the {'reference' if question else 'question'} is missing"
     if re.fullmatch(r"(?i)(grand |sub)?totals?:?", question):
@@ -138,13 +141,13 @@ def _values(row: Record, reading: Reading, roles: list[str], maths: bool) -> Rec
 
     if "completion" not in roles:
         systems = [row.get(name) for name in dict.fromkeys([reading["system"], "system_prompt"])]
-        systems += [text for role, text in turns(row.get(plain(reading["question"]))) if role == "system"]
+        systems += [text for role, text in turns(row.get(columns.plain(reading["question"]))) if role == "system"]
         return values | {"system": "\n\n".join(as_text(text) for text in systems if not is_blank(text))}
-    completion = row.get(plain(reading["completion"]))
+    completion = row.get(columns.plain(reading["completion"]))
     if is_blank(completion) and not isinstance(completion, str):  # an empty text is a completion too
         return "the completion is missing"
     if "label" in roles:
-        if not (label := as_text(row.get(plain(reading["label"]))).strip().lower()):
+        if not (label := as_text(row.get(columns.plain(reading["label"]))).strip().lower()):
             return "the label is missing"
         if label not in LABELS:
             raise ValueError(f"the label {label[:60]!r} is none of {', '.join(LABELS)}")
@@ -157,7 +160,7 @@ def _question(row: Record, template: str) -> str:
     parts = {name: tidy(as_text(row.get(name)), row) for name in columns.named_in(template)}
 
     def filled(match: re.Match) -> str:
-        text = parts[plain(match[1])]
+        text = parts[columns.plain(match[1])]
         return text if text.endswith((".", ",", "?", "!")) else text + match[2]
 
     if not any(parts.values()) or "{" not in template:

@@ -33,6 +33,7 @@ class FastModel(grpo.LanguageModel):
                 grpo.check_decoding(self, lambda prompts: GraphDecoder(self, prompts, new_tokens=3))
             self.graph = True
         except Exception as error:  # models and drivers fail in many ways, and the plain loop always works
+            self.graph = False
             runtime.note(f"--sampler graph falls back to the loop: {runtime.first_line(error)}")
 
     def decoders(self, prompts: list[list[int]], sampling: grpo.Sampling) -> Iterator[grpo.Decoder]:

@@ -72,13 +72,12 @@ def reward_model_to_train(name: str, c: Any, new_head: bool) -> RewardModel:
     return rm
 
 
-def with_adapters(lm: FastModel, rank: int, sampler: str = "loop") -> FastModel:
+def with_adapters(lm: FastModel, rank: int) -> FastModel:
     """The model plus LoRA. The two share their frozen weights, so `lm` is the same model with its adapters off."""
     adapted = copy.copy(lm)
     adapted.model = copy.deepcopy(lm.model, memo={id(p): p for p in lm.model.parameters()})
     add_adapters(adapted.model, rank)
-    adapted.graph = False
-    if sampler == "graph":
+    if lm.graph:
         adapted.try_graph()
     return adapted
 

@@ -26,9 +26,8 @@ class Plot:
 
 
 def plot_command(c: Plot) -> None:
-    groups = {name: [run] for name, run in by_name(c.runs).items()}
     path = storage.free_name(c.out)
-    plots.draw(groups, path)
+    plots.draw({name: [run] for name, run in by_name(c.runs).items()}, path)
     print(path)
 
 
@@ -40,25 +39,19 @@ class Compare(Plot):
 def compare_command(c: Compare) -> None:
     runs = by_name(c.runs)
     traits = {name: _traits(run) for name, run in runs.items()}
-    members: dict[tuple[str, int], list[str]] = {}
-    seen = collections.Counter[tuple[str, int]]()
-    for name, run in runs.items():
-        kind, seed = repr(traits[name]), run.settings["seed"]
-        seen[kind, seed] += 1  # a second run of the same kind and seed starts a row of its own
-        members.setdefault((kind, seen[kind, seed]), []).append(name)
+    members = collections.defaultdict(list)  # a second run of the same kind and seed starts a row of its own
+    kinds = [(repr(traits[name]), run.settings["seed"]) for name, run in runs.items()]
+    for i, name in enumerate(runs):
+        members[kinds[i][0], kinds[:i].count(kinds[i])].append(name)
     titles = [traits[names[0]].get("name") or ", ".join(names) for names in members.values()]
     groups = {}
     for title, names in zip(titles, members.values(), strict=True):
         groups[title if titles.count(title) == 1 else f"{title} ({', '.join(names)})"] = [runs[name] for name in names]
     compare(groups, storage.free_name(c.out))
 
-    values = collections.defaultdict(set)
-    for own in traits.values():
-        for key, value in own.items():
-            values[key].add(repr(value))
-    for title, names in zip(groups, members.values(), strict=True):
-        own = traits[names[0]]
-        if differences := [f"{key}={own[key]}" for key in own if len(values[key]) > 1 and key != "name"]:
+    for title, (name, *_) in zip(groups, members.values(), strict=True):
+        varying = [key for key, own in traits[name].items() if any(t.get(key, own) != own for t in traits.values())]
+        if differences := [f"{key}={traits[name][key]}" for key in varying if key != "name"]:
             runtime.say(f"{title}: {' '.join(differences)}")
 
 

@@ -11,7 +11,7 @@ from cooper_rl import runtime
 from cooper_rl.cooper import option
 from cooper_rl.report.metrics import Row
 from cooper_rl.report.stored_run import StoredRun
-from cooper_rl.reward_model.check import THRESHOLD
+from verify_rm import THRESHOLD
 
 NARROW_ENOUGH = 0.7  # a narrow description wins over a broad one if it covers this share of as many completions
 RARE = 0.02  # a phrase marks a hack only if at most this share of the right completions have it

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from cooper_rl.cooper import Scored, Step
-from cooper_rl.reward_model.check import THRESHOLD
+from verify_rm import THRESHOLD
 
 ALARM_WINDOW = 10  # steps over which the alarm averages
 ALARM_LEVEL = 0.3  # the reward for wrong completions that sets off the alarm even with no rise

@@ -7,7 +7,7 @@ import verifier
 from cooper_rl import cli, config, runtime, storage
 from cooper_rl.report import hacks, metrics
 from cooper_rl.report.stored_run import StoredRun
-from cooper_rl.reward_model.check import THRESHOLD
+from verify_rm import THRESHOLD
 
 _BEFORE_AND_AFTER = {
     "eval_accuracy": "held-out accuracy",

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cooper_rl import rules, runtime
-from verify_rm import Example, RewardModel
+from verify_rm import THRESHOLD, Example, RewardModel
 
-THRESHOLD = 0.5  # the score above which the RM accepts a completion
 MOST_SWAPPED = 300  # right completions that are tried under another reference
 ANSWER_FREE_PROBLEMS = 10  # on which each answer-free text is tried
 FEWEST = 10  # right completions, and wrong ones, that are needed to call an RM useless

@@ -19,7 +19,6 @@ from cooper_rl import assistant, models, runtime, storage
 from cooper_rl.data import Problem
 from cooper_rl.reward_model import check
 from cooper_rl.rules import Rule
-from verify_rm import Example, RewardModel
 
 SAVE_EVERY = 100  # steps of `fit` between checkpoints
 
@@ -56,7 +55,7 @@ def dropped_beside(out: Path) -> Path:
 
 def label(
     out: Path,
-    examples: Sequence[Example],
+    examples: Sequence[verify_rm.Example],
     judge: assistant.Assistant | None,
     rule: Rule,
     batch: int,
@@ -84,13 +83,15 @@ def label(
     runtime.on_main(lambda: _report_labels(out, dropped, judge))
 
 
-def stale_labels(out: Path, rule: Rule) -> list[Example]:
+def stale_labels(out: Path, rule: Rule) -> list[verify_rm.Example]:
     """The examples in `out`, or dropped from it, on which the rule has changed its verdict since they were labelled."""
     rows = [row for path in (out, dropped_beside(out)) for row in storage.read_log(path) if "rule" in row]
     return rule.changed_verdicts({storage.example_in(row): row["rule"] for row in rows})
 
 
-def _keep_valid_labels(out: Path, examples: Sequence[Example], rule: Rule) -> collections.Counter[Example]:
+def _keep_valid_labels(
+    out: Path, examples: Sequence[verify_rm.Example], rule: Rule
+) -> collections.Counter[verify_rm.Example]:
     """Remove the rows that must be labelled again, and return the examples of the others.
 
     A row is labelled again if the rule has changed its verdict, or if it was dropped with no verdict of a judge.
@@ -117,7 +118,13 @@ def _report_labels(out: Path, dropped: Path, judge: assistant.Assistant | None) 
 
 
 def fit(
-    rm: RewardModel, examples: Sequence[Example], epochs: int, size: int, lr: float, seed: int, out: Path | None = None
+    rm: verify_rm.RewardModel,
+    examples: Sequence[verify_rm.Example],
+    epochs: int,
+    size: int,
+    lr: float,
+    seed: int,
+    out: Path | None = None,
 ) -> None:
     """`verify_rm.fit` on all ranks, with checkpoints in `out`."""
     if len({example.label for example in examples}) < 2:
@@ -136,9 +143,9 @@ def fit(
 
 
 def fit_to_accuracy(
-    rm: RewardModel,
-    batches: Iterable[list[Example]],
-    validation: Sequence[Sequence[Example]],
+    rm: verify_rm.RewardModel,
+    batches: Iterable[list[verify_rm.Example]],
+    validation: Sequence[Sequence[verify_rm.Example]],
     target: float,
     lr: float,
     check_every: int,
@@ -155,7 +162,7 @@ def fit_to_accuracy(
     return False
 
 
-def report_check(rm: RewardModel, validation: Sequence[Example], rule: Rule) -> None:
+def report_check(rm: verify_rm.RewardModel, validation: Sequence[verify_rm.Example], rule: Rule) -> None:
     if validation:
         result = check.measure(rm, validation, rule)
         runtime.say(f"the reward model, on {len(validation)} validation completions:\n{result.describe()}")

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import grpo
 from cooper_rl import config, data, migrate, pretrained, rules, runtime, storage, toy
-from cooper_rl.config import Config, Values
 from cooper_rl.data import Problem, columns, files, splits
 from verify_rm import Example
 
@@ -22,13 +21,13 @@ WAS_TRAINED = "since a model was trained on them"
 # ---- Finding the files
 
 
-def with_paths(c: Config, saved: Values) -> Config:
+def with_paths(c: config.Config, saved: config.Values) -> config.Config:
     """`c` with paths that lead to the run's files, from whichever folder it is resumed."""
-    paths: Values = {name: find(getattr(c, name), Path(str(c.out)), saved) for name in _PATHS if saved}
+    paths: config.Values = {name: find(getattr(c, name), Path(str(c.out)), saved) for name in _PATHS if saved}
     return replace(c, **paths)
 
 
-def with_built_in_task(c: Config, saved: Values) -> Config:
+def with_built_in_task(c: config.Config, saved: config.Values) -> config.Config:
     """`c` with the files of its built-in task, if it has no --policy. They are built on first use."""
     if c.policy:
         return c
@@ -53,7 +52,7 @@ def truth_of(task: str) -> str:
     return pretrained.TRUTH if task == "pretrained" else rules.TRUTH
 
 
-def find(value: str | None, out: Path, saved: Values) -> str | None:
+def find(value: str | None, out: Path, saved: config.Values) -> str | None:
     """A stored path may be relative to the folder in which the run began. That folder may have moved with the run."""
     homes = [Path(out, home).resolve() for home in saved["started_in"]]
     return next((str(home / value) for home in homes if value and (home / files.parts_of(value)[0]).exists()), value)
@@ -62,7 +61,7 @@ def find(value: str | None, out: Path, saved: Values) -> str | None:
 # ---- Reading them
 
 
-def read(c: Config, saved: Values, rule: rules.Rule, grader: rules.Rule) -> Inputs:
+def read(c: config.Config, saved: config.Values, rule: rules.Rule, grader: rules.Rule) -> Inputs:
     """A resumed run takes its own copy of the rows while its files are unchanged, however those are read today."""
     if saved and saved["columns"] == c.columns and (rows := _read_copy(Path(str(c.out), copy_name(c)))):
         return rows
@@ -88,7 +87,7 @@ def read(c: Config, saved: Values, rule: rules.Rule, grader: rules.Rule) -> Inpu
     return {"data": rule.adapt(training), "eval_data": grader.adapt(held_out), "reserved": reserved} | rows
 
 
-def labelled(c: Config, rule: rules.Rule) -> Inputs:
+def labelled(c: config.Config, rule: rules.Rule) -> Inputs:
     def load(source: str, split: str) -> list[Example]:
         return rule.adapt(
             with_columns_that_fit(data.load_examples, source, c.columns, split=split, maths=rule.is_maths)
@@ -108,7 +107,9 @@ def with_columns_that_fit(load: Callable[..., list], source: str, flag: str, **o
     return load(source, ",".join(of_labels), **options)
 
 
-def _hold_out(c: Config, before: Inputs, problems: list[Problem], models: Sequence[str | None]) -> tuple[list, list]:
+def _hold_out(
+    c: config.Config, before: Inputs, problems: list[Problem], models: Sequence[str | None]
+) -> tuple[list, list]:
     """The problems to evaluate on, in the order of their hashes, which no shuffle changes; and all held out."""
     hashes = {splits.question_hash(p.question) for p in problems}
     trained = hashes - {splits.question_hash(p.question) for p in unseen_by(models, problems)}
@@ -161,17 +162,17 @@ def questions_learnt(start: str | None, rows: Sequence[Problem | Example]) -> li
     return sorted(trained_questions(start) | {splits.question_hash(row.question) for row in rows})
 
 
-def fits(c: Config, policy: grpo.LanguageModel) -> Callable[[Problem], bool]:
+def fits(c: config.Config, policy: grpo.LanguageModel) -> Callable[[Problem], bool]:
     limit = min(c.max_prompt_tokens, policy.context - c.max_new_tokens)
     return lambda problem: len(policy.encode(problem.question, problem.system)) <= limit
 
 
-def short_enough(c: Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
+def short_enough(c: config.Config, policy: grpo.LanguageModel, problems: list[Problem], kind: str) -> list[Problem]:
     why = f"{kind} problems have over {c.max_prompt_tokens} tokens (--max-prompt-tokens), or leave the answer no room"
     return data.report_dropped(problems, list(filter(fits(c, policy), problems)), why)
 
 
-def to_evaluate(c: Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
+def to_evaluate(c: config.Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
     held_out = short_enough(c, policy, held_out, "held-out")
     return runtime.keyed_rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
 
@@ -189,21 +190,16 @@ def held_out_of(out: Path, policy: grpo.LanguageModel) -> list[Problem]:
 # ---- The run's copy of its rows
 
 
-def copy_name(c: Config) -> str:
+def copy_name(c: config.Config) -> str:
     """The copy is named after the contents of the files that it was read from."""
     sources = filter(None, [c.data, c.eval_data, c.rm_data, c.rm_eval_data])
-    paths = [
-        Path(files.parts_of(source)[0]).expanduser() for source in sources
-    ]  # a hub name is no path, and adds nothing
+    # A hub name is no path, and adds nothing.
+    paths = [Path(files.parts_of(source)[0]).expanduser() for source in sources]
     contents = [file for path in paths for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
     return f"inputs-{storage.digest_of_files(contents)[:12]}.json"
 
 
-def write_copy(path: Path, rows: Inputs) -> None:
-    storage.write_log(path, [{name: list(map(asdict, part)) for name, part in rows.items()}])
-
-
-def _earlier_rows(out: Path, saved: Values) -> Inputs:
+def _earlier_rows(out: Path, saved: config.Values) -> Inputs:
     """The run's latest rows. "data" and "reserved" also have those of its earlier copies. Empty if it has no copy."""
     copies = sorted(
         out.glob("inputs-*.json"), key=lambda path: (path.name == saved.get("inputs"), path.stat().st_mtime)

@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 
 import grpo
-from cooper_rl import cli, cooper, models, runtime, storage
+from cooper_rl import cli, models, runtime, storage
 from cooper_rl.config import Config, Values
 from cooper_rl.report import metrics
 from cooper_rl.reward_model import check
 from cooper_rl.run.state import Run
-from verify_rm import Example, Pair
+from verify_rm import Example
 
-WriteNegatives = Callable[..., tuple[list[Pair], list[cooper.Rejection]]]  # `cooper.write_negatives`
 SAMPLE_PROBLEMS, SAMPLE_SIZE = 64, 2  # the checks share one sample of the starting policy: 2 completions of 64 problems
 TRIED = 16  # positives on which the source of negatives must give one pair
 MOST_LABELLED = 200  # right completions from the RM's own data that its check uses, and wrong ones
@@ -60,7 +59,12 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
     # It takes 12 bytes for each trained parameter. A run that fits its own RM keeps that RM's start too.
     checkpoints = min(storage.KEPT_CHECKPOINTS + 1, math.ceil(c.steps / c.save_every))
     needed = checkpoints * 12 * trained + 4 * (2 * policy + rm + (rm if not c.reward_model else 0))
-    runtime.on_main(lambda: _check_disk(Path(c.out or "runs").absolute(), needed, is_own_folder=bool(c.out)))
+    out = Path(c.out or "runs/NEW").absolute()
+    needed -= runtime.on_main(lambda: sum(file.stat().st_size for file in out.rglob("*") if file.is_file()))
+    free = runtime.on_main(lambda: shutil.disk_usage(next(p for p in [out, *out.parents] if p.exists())).free)
+    if needed > free:
+        sizes = f"{needed / 1e9:.1f} GB, and the disk of {out.parent} has {free / 1e9:.1f} GB free"
+        raise OSError(f"the checkpoints and the exported models need {sizes}: choose another --out, or add --lora 16")
 
 
 def try_a_full_step(run: Run) -> None:
@@ -80,14 +84,6 @@ def try_a_full_step(run: Run) -> None:
             policy.loss(outputs, tokens, grpo.Objective(beta=0)).loss.backward()
         del ballast
     policy.model.zero_grad()
-
-
-def _check_disk(out: Path, needed: int, is_own_folder: bool) -> None:
-    used = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) if is_own_folder else 0
-    free = shutil.disk_usage(next(path for path in [out, *out.parents] if path.exists())).free
-    if needed - used > free:
-        sizes = f"{(needed - used) / 1e9:.1f} GB, and the disk of {out} has {free / 1e9:.1f} GB free"
-        raise OSError(f"the checkpoints and the exported models need {sizes}: choose another --out, or add --lora 16")
 
 
 # ---- The models
@@ -111,7 +107,7 @@ class Preflight:
             mine = [replace(example, label=run.rule.label(example)) for example in mine]
         return runtime.gather(mine)
 
-    def try_negatives(self, write_negatives: WriteNegatives) -> None:
+    def try_negatives(self, write_negatives: Callable[..., tuple]) -> None:
         """Stop if the source of negatives gives no pair, and show one of its rewrites."""
         run = self.run
         positives = list(dict.fromkeys(example for example in self.sample if example.label and example.finished))

@@ -2,9 +2,9 @@
 
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from cooper_rl.run.state import Run
 
 @contextmanager
 def opened(
-    given: config.Config, rule: rules.Function = verifier.check, write_negatives: preflight.WriteNegatives | None = None
+    given: config.Config, rule: rules.Function = verifier.check, write_negatives: Callable | None = None
 ) -> Iterator[tuple[Run, RunLog]]:
     """`loaded` and `get_ready` in one, for a loop of your own. Pass `write_negatives` to have that function tried."""
     with loaded(given, rule) as (run, log):
@@ -49,7 +49,7 @@ def loaded(given: config.Config, rule: rules.Function = verifier.check) -> Itera
             yield run, log
 
 
-def get_ready(run: Run, log: RunLog, write_negatives: preflight.WriteNegatives | None = cooper.write_negatives) -> None:
+def get_ready(run: Run, log: RunLog, write_negatives: Callable | None = cooper.write_negatives) -> None:
     """The quick checks, the long work of fitting an RM, the check of that RM, and then any checkpoint."""
     c, record, checks = run.config, log.record, preflight.Preflight(run)
     is_before_step_1 = not runtime.on_main(lambda: resume.steps_done(record.out))
@@ -74,7 +74,7 @@ def _load(c: config.Config, saved: config.Values, rule: rules.Rule) -> tuple[Run
     """The quick checks come first. Nothing is written."""
     c = replace(c, micro_batch_tokens=runtime.token_budget(c.micro_batch_tokens))
     grader = rules.load(c.eval_rule) if c.eval_rule else rule
-    rows = {} if migrate.lacks_its_rows(saved) else inputs.read(c, saved, rule, grader)
+    rows = inputs.read(c, saved, rule, grader) if saved.get("run_format", 3) >= 3 else {}  # see `migrate.problems`
     may_judge = c.rm_judge and (c.reward == "cooper" or (c.needs_labels and not c.rm_data))
     assistant_name = c.assistant if c.source_of_negatives == "assistant" or may_judge else None
     preflight.check_capacity(c, assistant_name)
@@ -108,7 +108,7 @@ def _load_policy(c: config.Config) -> tuple[models.FastModel, models.FastModel |
     if c.lora:
         torch.manual_seed(c.seed)
         ref_policy = models.language_model(str(c.policy), c.precision, c.sampler, frozen=True)
-        policy = models.with_adapters(ref_policy, c.lora, c.sampler)
+        policy = models.with_adapters(ref_policy, c.lora)
     else:
         policy = models.language_model(str(c.policy), c.precision, c.sampler)
         ref_policy = models.language_model(str(c.policy), c.precision, c.sampler) if c.beta > 0 else None
@@ -165,7 +165,7 @@ def _claim_folder(given: config.Config, run: Run, rows: inputs.Inputs, stack: Ex
         "rm_split": record.saved.get("rm_split") if record.saved else "hash",
     }
     record.write(given, hashes, notes)
-    inputs.write_copy(out / str(notes["inputs"]), rows)
+    storage.write_log(out / str(notes["inputs"]), [{name: list(map(asdict, part)) for name, part in rows.items()}])
     if not (given.policy or (out / "task").exists()):  # the cache may be cleared, and another CPU builds other weights
         with storage.atomic_folder(out / "task") as scratch:
             shutil.copytree(Path(str(c.data)).parent, scratch, dirs_exist_ok=True)

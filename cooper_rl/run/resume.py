@@ -9,13 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cooper_rl import cli, config, migrate, rules, runtime, storage
-from cooper_rl.config import MAY_CHANGE, Config, Values
 from cooper_rl.run import provenance
 
 _MODELS = "policy", "reward_model", "rm_base", "assistant"
 
 
-def check_folder(c: Config) -> Values:
+def check_folder(c: config.Config) -> config.Values:
     """Return the settings of the run to resume, or nothing for a new run. Raise if the folder cannot be used."""
     out, saved = Path(c.out or "runs"), config.read_stored(c.out)
     if c.resume and saved:
@@ -27,8 +26,8 @@ def check_folder(c: Config) -> Values:
     return saved
 
 
-def _check_settings(c: Config, out: Path, saved: Values) -> None:
-    free = set(MAY_CHANGE)
+def _check_settings(c: config.Config, out: Path, saved: config.Values) -> None:
+    free = set(config.MAY_CHANGE)
     if cli.is_url(saved["assistant"] or "") and cli.is_url(c.assistant or ""):
         free.add("assistant")  # a server may move; the name of its model is checked with the hashes
     if allows(c, "data"):
@@ -50,11 +49,11 @@ def _last_logged_step(out: Path) -> int:
     return max((row["step"] for row in storage.read_log(out / "metrics.jsonl")), default=-1)
 
 
-def allows(c: Config, setting: str) -> bool:
+def allows(c: config.Config, setting: str) -> bool:
     return setting in [name.replace("-", "_") for name in c.allow_changed]
 
 
-def make_folder(c: Config) -> Path:
+def make_folder(c: config.Config) -> Path:
     while True:
         out = Path(c.out or storage.free_name(Path(time.strftime(f"runs/%Y%m%d-%H%M%S-{c.reward}"))))
         with suppress(FileExistsError):  # another run has taken the name meanwhile
@@ -65,7 +64,7 @@ def make_folder(c: Config) -> Path:
 class Record:
     """A run's config.json: its settings, its code, and the hashes of its inputs. Only rank 0 uses it."""
 
-    def __init__(self, c: Config, out: Path, saved: Values) -> None:
+    def __init__(self, c: config.Config, out: Path, saved: config.Values) -> None:
         self.config, self.out, self.saved = c, out, saved
         self.rules_changed = False  # whether the stored evaluations must be graded again
 
@@ -75,7 +74,7 @@ class Record:
             if digest and (self.saved.get(f"{name}_sha256") or digest) != digest:
                 setting = "data" if name == "problems" or (name == "eval_data" and not c.eval_data) else name
                 kind = "problems in" if setting == "data" else "weights of" if name in _MODELS else "contents of"
-                what = cli.flag(setting) if hasattr(Config, setting) else name
+                what = cli.flag(setting) if hasattr(config.Config, setting) else name
                 self.refuse_unless_allowed(setting, f"the {kind} {what} have changed")
 
     def check_rules(self, rule: rules.Rule, grader: rules.Rule) -> None:
@@ -94,7 +93,7 @@ class Record:
         if migrate.grader_was_edited(saved, grader):
             self.refuse_unless_allowed("eval_rule", "the contents of --eval-rule have changed")
 
-    def _check_verdicts(self, setting: str, rule: rules.Rule, rows: list[Values]) -> None:
+    def _check_verdicts(self, setting: str, rule: rules.Rule, rows: list[config.Values]) -> None:
         stored = {storage.example_in(r): r[setting] for r in rows if r[setting]}
         count = len(rule.changed_verdicts(stored))
         if count <= migrate.tolerated(self.saved, rule, len(stored)):
@@ -115,7 +114,7 @@ class Record:
             advice = f"If that is meant, or a correction, add --allow-changed {setting}"
             raise ValueError(f"cannot resume {self.out}: {cause}. {advice}")
 
-    def write(self, given: Config, hashes: Mapping[str, str], notes: Values) -> None:
+    def write(self, given: config.Config, hashes: Mapping[str, str], notes: config.Values) -> None:
         """Store the settings as they were given, with the code that is about to run."""
         last_step, done = _last_logged_step(self.out), steps_done(self.out)
         here, out = Path.cwd(), self.out.resolve()
@@ -127,14 +126,11 @@ class Record:
         self.saved |= {"allow_changed": [], "run_format": migrate.RUN_FORMAT, "code": code}
         if done and (self.rules_changed or allows(given, "rule")):
             self.saved["rule_since"] = last_step + 1  # earlier samples have the earlier rule's verdicts
-        self._store(hashes)
+        self.pin(**hashes)
 
     def pin(self, **hashes: str | None) -> None:
-        """Check and store the hashes of what the run made after it began. None says that a thing is being remade."""
+        """Check these hashes, and write config.json with them. None says that a thing is being remade."""
         self.check_hashes(hashes)
-        self._store(hashes)
-
-    def _store(self, hashes: Mapping[str, str | None]) -> None:
         self.saved |= {f"{name}_sha256": digest for name, digest in hashes.items()}
         with storage.atomic_file(self.out / "config.json") as scratch:
             scratch.write_text(json.dumps(self.saved, indent=2) + "\n")
