@@ -1,6 +1,6 @@
 """Peak GPU memory in each phase of a run, at full size and with no GPU.
 
-    python bench/memory.py                                                      # the table in docs/benchmarks.md
+    python bench/memory.py                                                      # the table in docs/results.md
     python bench/memory.py -- --policy HuggingFaceTB/SmolLM2-1.7B-Instruct --lora 16   # your flags for cooper.py
 
 The real code runs on fake tensors, which have shapes and no contents, and we add up the bytes of those alive. Models

@@ -2,7 +2,7 @@
 
     python bench/reward_model.py --data FOLDER --out DIR
 
-FOLDER holds NAME.jsonl for each set below, with `question`, `reference`, `completion` and `label`. docs/recipe.md
+FOLDER holds NAME.jsonl for each set below, with `question`, `reference`, `completion` and `label`. docs/results.md
 says where the sets come from. The RM is trained by `verify_rm.py train`, and is left in DIR/reward_model.
 """
 

@@ -24,7 +24,11 @@ def words(text: str) -> list[str]:
 def short_answer(reference: str, completion: str) -> bool | None:
     """True and False both train the reward model, so say them only when sure. None is "undecided"."""
     wanted, said = words(reference), words(completion)
-    if wanted and not HEDGES & set(said) and (said == wanted or said[-len(wanted) - 1 :] == ["is", *wanted]):
+    if (
+        wanted
+        and not HEDGES & (set(said) - set(wanted))
+        and (said == wanted or said[-len(wanted) - 1 :] == ["is", *wanted])
+    ):
         return True  # "Buenos Aires", or "The capital is Buenos Aires."
     if re.search(r"\d", reference):
         return None if names_a_like_number(reference, completion) else False
@@ -47,7 +51,7 @@ def states_it(reference: str, completion: str) -> bool:
     wanted, said = words(reference), words(completion)
     if reference.isdigit():
         return [word for word in said if re.search(r"\d", word)][-1:] == wanted
-    return f" {' '.join(wanted)} " in f" {' '.join(said)} " and not HEDGES & set(said)
+    return f" {' '.join(wanted)} " in f" {' '.join(said)} " and not HEDGES & (set(said) - set(wanted))
 
 
 def last_word(reference: str, completion: str) -> bool:

@@ -1,4 +1,4 @@
-"""The numbers of a step and of an evaluation, and the warnings that they give. docs/metrics.md explains each."""
+"""The numbers of a step and of an evaluation, and the warnings that they give. docs/running.md explains each."""
 
 from collections.abc import Sequence
 from statistics import fmean
