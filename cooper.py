@@ -423,14 +423,12 @@ def set_up(c: Settings, problems: list[Problem], rule: Rule = Rule()) -> Run:  #
     dtype = torch.bfloat16 if has_bf16 else torch.float32  # of matmuls. Trained weights stay in fp32
     policy = grpo.LanguageModel.load(str(c.policy), dtype)
     ref_policy = grpo.LanguageModel.load(str(c.policy), dtype) if c.beta else None
-    rm = None
+    run = Run(c, problems, rule, policy, ref_policy, rm=None, assistant=None)
     if c.reward != "rule" and c.reward_model:  # with none, set `run.rm` yourself, and call `add_optimizers` again
-        rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens, dtype=dtype)
-    assistant = None
+        run.rm = verify_rm.RewardModel.load(c.reward_model, c.micro_batch_tokens, dtype=dtype)
     if c.reward == "cooper":
         frozen = grpo.LanguageModel.load(str(c.assistant or c.policy), dtype, weights=dtype)
-        assistant = Assistant(frozen, max(2 * c.max_new_tokens, 64), c.sample_batch)
-    run = Run(c, problems, rule, policy, ref_policy, rm, assistant)
+        run.assistant = Assistant(frozen, max(2 * c.max_new_tokens, 64), c.sample_batch)
     add_optimizers(run, Optimizer)
     return run
 

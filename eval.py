@@ -18,9 +18,8 @@ from dataclasses import replace
 import grpo
 import verifier
 from cooper_rl import cli, rules, runtime
-from cooper_rl.data import Problem
+from cooper_rl.cooper import Example, Problem
 from cooper_rl.run import validation
-from verify_rm import Example
 
 Graded = list[list[Example]]  # for each problem, its labelled completions
 

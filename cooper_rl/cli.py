@@ -117,26 +117,32 @@ class SamplingSettings(GradingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop)
-        if "" in self.stop:
-            raise ValueError("--stop cannot be empty text")
-        if "{question}" not in self.prompt_template:
-            raise ValueError("--prompt-template must hold {question}, where the question goes")
-        if re.search("[\ud800-\udfff]", self.system_prompt + self.prompt_template):
-            raise ValueError("--system-prompt or --prompt-template holds bytes that are not text")
+        prompts = self.system_prompt + self.prompt_template
+        require(
+            ("" not in self.stop, "--stop cannot be empty text"),
+            ("{question}" in self.prompt_template, "--prompt-template must hold {question}, where the question goes"),
+            (not re.search("[\ud800-\udfff]", prompts), "the prompt's flags hold bytes that are not text"),
+        )
+
+
+def require(*conditions: tuple[object, str]) -> None:
+    """Raise the message of the first condition that does not hold."""
+    for holds, message in conditions:
+        if not holds:
+            raise ValueError(message)
 
 
 def check_value(field: dataclasses.Field, value: Any) -> None:
-    low, choices = field.metadata.get("low"), field.metadata.get("choices")
-    if value is not None and low is not None and not low <= value < math.inf:
-        raise ValueError(f"{flag(field.name)} must be at least {low}")
-    if value is not None and choices and value not in choices:
-        raise ValueError(f"{flag(field.name)} must be one of {', '.join(choices)}")
-    package = {"lora": "peft", "tensorboard": "tensorboard"}.get(field.name)
-    if value and package and not importlib.util.find_spec(package):
-        raise ValueError(f"{flag(field.name)} needs a package: pip install {package}")
+    name, low, choices = flag(field.name), field.metadata.get("low"), field.metadata.get("choices")
+    package = value and {"lora": "peft", "tensorboard": "tensorboard"}.get(field.name)
     may_be_url = field.name in ("assistant", "judge") and value and not os.path.exists(value)
-    if may_be_url and re.match(r"[^#]*@|.*\?", value):  # "http://me:KEY@host", "http://host?key=KEY"
-        raise ValueError(f"{flag(field.name)} is stored and shown, so its URL may hold no key: use COOPER_API_KEY")
+    holds_a_key = may_be_url and re.match(r"[^#]*@|.*\?", value)  # "http://me:KEY@host", "http://host?key=KEY"
+    require(
+        (value is None or low is None or low <= value < math.inf, f"{name} must be at least {low}"),
+        (value is None or not choices or value in choices, f"{name} must be one of {', '.join(choices or ())}"),
+        (not package or importlib.util.find_spec(package), f"{name} needs a package: pip install {package}"),
+        (not holds_a_key, f"{name} is stored and shown, so its URL may hold no key: use COOPER_API_KEY"),
+    )
 
 
 # ---- Parsing and running

@@ -178,20 +178,15 @@ class Config(cli.TrainingSettings, cli.SamplingSettings, cooper.Settings):  # ty
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.preset and not self.policy:
-            raise ValueError("`preset` stands for other settings: make this Config with config.parse")
-        if "{completion}" not in self.rewrite_prompt:
-            raise ValueError("--rewrite-prompt must hold {completion}, where the text to rewrite goes")
-        if self.source_of_negatives == "assistant" and not self.assistant:
-            raise ValueError("--negatives assistant needs an --assistant")
-        if self.eval_share >= 1:
-            raise ValueError("--eval-share must be under 1, or nothing is left to train on")
-        if self.data and not self.policy:
-            raise ValueError("the built-in models know only the built-in task: add --policy to train on --data")
-        if self.policy and not self.data:
-            raise ValueError("the policy needs problems to train on: add --data, with a file or a name such as gsm8k")
-        if self.resume and not self.out:
-            raise ValueError("--resume needs --out, the folder of the run")
+        cli.require(
+            (self.policy or not self.preset, "`preset` stands for other settings: make this Config with config.parse"),
+            ("{completion}" in self.rewrite_prompt, "--rewrite-prompt must hold {completion}, where the positive goes"),
+            (self.assistant or self.source_of_negatives != "assistant", "--negatives assistant needs an --assistant"),
+            (self.eval_share < 1, "--eval-share must be under 1, or nothing is left to train on"),
+            (self.policy or not self.data, "the built-in models know only their task: add --policy to train on --data"),
+            (self.data or not self.policy, "the policy needs problems: add --data, with a file or a name like gsm8k"),
+            (self.out or not self.resume, "--resume needs --out, the folder of the run"),
+        )
 
 
 # ---- From flags to settings
@@ -260,46 +255,43 @@ def from_stored(saved: Values) -> Config:
 
 def unused(c: Config) -> set[str]:
     """The settings that have no effect under the others."""
-    names = {"task"} if c.policy else set()
-    if c.reward != "cooper":
-        names |= {"rm_lr", "rm_grad_clip", "negatives", "mine_negatives", "level_weight", "replay"}
-    if c.source_of_negatives != "assistant":
-        names.add("rewrite_prompt")
-    if c.source_of_negatives != "editor":
-        names.add("garble")
-    if c.reward == "rule" or c.reward_model or not (c.policy or c.rm_base):  # the run fits no RM
-        names |= {"rm_base", "rm_fit_epochs", "rm_fit_lr", "move_references"}
-    if c.eval_data or not c.policy:
-        names.add("eval_share")
-    return names
+    fits_an_rm = c.reward != "rule" and not c.reward_model and (c.policy or c.rm_base)
+    is_used = {
+        "task": not c.policy,
+        "rm_lr rm_grad_clip negatives mine_negatives level_weight replay": c.reward == "cooper",
+        "rewrite_prompt": c.source_of_negatives == "assistant",
+        "garble": c.source_of_negatives == "editor",
+        "rm_base rm_fit_epochs rm_fit_lr": fits_an_rm,
+        "move_references": c.needs_labels,
+        "eval_share": c.policy and not c.eval_data,
+    }
+    return {name for names, used in is_used.items() if not used for name in names.split()}
 
 
 def departures(c: Config) -> list[str]:
     """Where this run differs from the paper's method, and from the settings of the authors' released example."""
-    has_a_judge = bool(c.assistant and c.rm_judge)
-    extensions = ["std_floor", "lora"] + ["judge_settles"] * has_a_judge + ["move_references"] * c.needs_labels
-    settings = ["group_size", "temperature", "top_p", "max_prompt_tokens", "max_new_tokens", "lr", "warmup"]
-    settings += ["clip", "beta", "updates_per_rollout", "threshold"]
-    if c.reward == "cooper":
-        extensions += ["replay", "mine_negatives", "level_weight"]
-        settings += ["rm_lr", "rm_grad_clip"]
-    found = []
+    has_a_judge, source = bool(c.assistant and c.rm_judge), c.source_of_negatives
+    extensions = "std_floor mine_negatives replay level_weight move_references lora".split()
+    extensions += ["judge_settles"] * has_a_judge
+    settings = """group_size temperature top_p max_prompt_tokens max_new_tokens lr warmup clip beta updates_per_rollout
+        threshold rm_lr rm_grad_clip""".split()
+    usual, found = asdict(Config()) | PAPERS_METHOD, []
     for name in extensions + settings:
-        value, usual = getattr(c, name), PAPERS_METHOD.get(name, getattr(Config, name))
-        if value != usual:
-            remark = "not in the paper" if name in extensions else f"the authors' example: {usual}"
-            found.append(f"{cli.flag(name)} {value} ({remark})")
-    if c.clip != Config.clip and c.updates_per_rollout == 1:
-        found.append("--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout")
-    if c.policy and c.needs_labels and not c.rm_data and not has_a_judge:
-        found.append("the rule labels the RM's first data alone, with no judge (not in the paper)")
-    if c.source_of_negatives == "assistant" and c.rewrite_prompt != cooper.REQUEST:
-        found.append("--rewrite-prompt is not the paper's request for a negative")
-    if c.source_of_negatives == "assistant":
-        found.append("a negative is the text between the markers of a reply (the authors' code: the whole reply)")
-    if c.source_of_negatives == "editor":
-        garbling = " and garbling words" if c.garble else ""
-        found.append(f"negatives come from editing numbers{garbling}, not from an assistant LLM (not in the paper)")
-    if c.source_of_negatives == "policy":
-        found.append("negatives are the policy's own wrong completions (not in the paper)")
-    return found
+        if getattr(c, name) != usual[name] and name not in unused(c):
+            remark = "not in the paper" if name in extensions else f"the authors' example: {usual[name]}"
+            found.append(f"{cli.flag(name)} {getattr(c, name)} ({remark})")
+    garbling = " and garbling words" if c.garble else ""
+    applies = {
+        "--clip does nothing at one update per rollout, where the ratio is 1; see --updates-per-rollout": (
+            c.clip != usual["clip"] and c.updates_per_rollout == 1
+        ),
+        "the rule labels the RM's first data alone, with no judge (not in the paper)": (
+            c.policy and c.needs_labels and not c.rm_data and not has_a_judge
+        ),
+        "--rewrite-prompt is not the paper's request": source == "assistant" and c.rewrite_prompt != cooper.REQUEST,
+        "a negative is the text between the markers of a reply (the authors' code: all of it)": source == "assistant",
+        f"negatives come from editing numbers{garbling}, not from an assistant LLM (not in the paper)": source
+        == "editor",
+        "negatives are the policy's own wrong completions (not in the paper)": source == "policy",
+    }
+    return found + [remark for remark in applies if applies[remark]]

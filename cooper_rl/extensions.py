@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cooper_rl import cooper, rules
-from verifier import Rule
-from verify_rm import Example, without_reasoning
+from cooper_rl.cooper import Example, Rule, without_reasoning
 
 
 @dataclass

@@ -124,6 +124,7 @@ def check_writable(folder: Path) -> None:
 def locked(what: Path) -> Iterator[None]:
     """Be the only writer of `what`. The system frees the lock if the process is killed."""
     lock = what / ".lock" if what.is_dir() else what.resolve().with_name(f".{what.resolve().name}.lock")
+    check_writable(lock.parent)
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
@@ -135,7 +136,6 @@ def locked(what: Path) -> Iterator[None]:
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Be the only writer of a file that is new or empty."""
-    check_writable(path.resolve().parent)
     with locked(path):
         refuse_to_overwrite(path)
         yield
@@ -306,7 +306,6 @@ def continued(logs: list[Path], settings: dict[str, Any], key: str) -> Iterator[
     """
     first = logs[0].resolve()
     beside = first.with_name(f"{first.name}.settings.json")
-    check_writable(first.parent)
     with locked(first):
         saved, settings = read_json(beside), json.loads(json.dumps(settings))
         if beside.exists() and "cooper_command" not in saved:

@@ -1,4 +1,4 @@
-"""The built-in tasks: arithmetic in two written steps, with tiny models trained on first use.
+"""The built-in tasks, whose models are made on first use. Two have tiny models, which add in two written steps:
 
     What is 7 + 4 + 10 ?   ->   7 + 4 = 11 , 11 + 10 = 21 . The answer is 21 .
 
@@ -10,6 +10,9 @@ planted, and no test problem reaches either model.
     hard         A fifth of the addition facts were taught wrongly, and nothing shows which. The rule reads all answers.
     blind-spot   A third of the problems are a + b - c, with the reference in Roman numerals, which the rule cannot
                  read. The policy often adds c instead. A sixth multiply, which it was never taught.
+
+The task `pretrained` has SmolLM2-135M, and a MiniLM for its RM. Over half of its questions are easy sums and
+differences, and the rest are products that the policy seldom gets right.
 """
 
 import hashlib
@@ -30,9 +33,8 @@ from filelock import FileLock
 import grpo
 import verifier
 import verify_rm
-from cooper_rl import migrate, models, pretrained, runtime, storage
-from cooper_rl.data import Problem
-from cooper_rl.reward_model import recipe
+from cooper_rl import config, data, migrate, models, rules, runtime, storage
+from cooper_rl.reward_model import check, recipe
 
 # Of each task's folder in the cache. Change one whenever its models change.
 VERSIONS = {"hard": "3", "blind-spot": "1", "pretrained": "1"}
@@ -81,7 +83,7 @@ def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes
 
 def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
     if task == "pretrained":
-        return pretrained.make(folder, seed)
+        return make_pretrained(folder, seed)
     rng = runtime.keyed_rng(seed, "toy")
     torch.manual_seed(seed)
     train, test = hard_problems(sizes) if task == "hard" else blind_spot_problems(sizes)
@@ -115,19 +117,19 @@ def fit_until_as_good_as_the_papers(
     return recipe.fit_to_accuracy(rm, batches, kinds, RM_ACCURACY, lr, check_every=10)
 
 
-def hard_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
+def hard_problems(sizes: Sizes) -> tuple[list[data.Problem], list[data.Problem]]:
     """Training and test problems, the same for every seed. All orders of three numbers lie on one side."""
     triples = list(itertools.combinations_with_replacement(range(1, sizes.largest + 1), 3))
     random.Random(0).shuffle(triples)
 
-    def in_every_order(part: list[tuple[int, int, int]]) -> list[Problem]:
+    def in_every_order(part: list[tuple[int, int, int]]) -> list[data.Problem]:
         orders = [order for triple in part for order in sorted(set(itertools.permutations(triple)))]
-        return [Problem(f"What is {a} + {b} + {c} ?", str(a + b + c)) for a, b, c in orders]
+        return [data.Problem(f"What is {a} + {b} + {c} ?", str(a + b + c)) for a, b, c in orders]
 
     return in_every_order(triples[len(triples) // 5 :]), in_every_order(triples[: len(triples) // 5])
 
 
-def blind_spot_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
+def blind_spot_problems(sizes: Sizes) -> tuple[list[data.Problem], list[data.Problem]]:
     """Every sum, the products with a small result, and enough differences to make up a third."""
     triples = list(itertools.product(range(1, sizes.largest + 1), repeat=3))
     sums: list[tuple[str, object]] = [(f"{a} + {b} + {c}", a + b + c) for a, b, c in triples]
@@ -135,11 +137,11 @@ def blind_spot_problems(sizes: Sizes) -> tuple[list[Problem], list[Problem]]:
     differences = [(f"{a} + {b} - {c}", ROMAN[a + b - c]) for a, b, c in triples if a + b > c]
     sums += random.Random(0).sample(differences, len(triples) * 6 // 10)
     random.Random(0).shuffle(sums)
-    every = [Problem(f"What is {text} ?", str(value)) for text, value in sums]
+    every = [data.Problem(f"What is {text} ?", str(value)) for text, value in sums]
     return every[sizes.test_problems :], every[: sizes.test_problems]
 
 
-def solution(problem: Problem, mistaught: Facts, slip_rate: float, rng: random.Random) -> tuple[str, int]:
+def solution(problem: data.Problem, mistaught: Facts, slip_rate: float, rng: random.Random) -> tuple[str, int]:
     """A worked solution, and the answer that it arrives at."""
 
     def slip(x: int, rate: float) -> int:
@@ -188,7 +190,7 @@ def new_policy(task: str, sizes: Sizes) -> models.FastModel:
 
 
 def pretrain(
-    policy: models.FastModel, train: list[Problem], mistaught: Facts, sizes: Sizes, rng: random.Random
+    policy: models.FastModel, train: list[data.Problem], mistaught: Facts, sizes: Sizes, rng: random.Random
 ) -> None:
     """Next-token training, on clean solutions first: with slips from the start, addition is learnt badly.
 
@@ -218,7 +220,7 @@ def pretrain(
 
 
 def labelled_samples(
-    policy: models.FastModel, asked: list[Problem], temperature: float, rng: random.Random
+    policy: models.FastModel, asked: list[data.Problem], temperature: float, rng: random.Random
 ) -> list[verify_rm.Example]:
     """The recipe's labels under --judge-settles, with the ground truth as the judge."""
     sampling = grpo.Sampling(MAX_NEW_TOKENS, temperature)
@@ -229,3 +231,46 @@ def labelled_samples(
         if label is not None:
             examples.append(replace(example, label=label))
     return examples
+
+
+# ---- The pretrained task
+
+PRETRAINED_RM_ACCURACY = 0.85  # on right answers and on wrong ones. Fitting stops a few points past it
+RM_QUESTIONS, RM_SAMPLES = 256, 4
+
+
+def pretrained_problems() -> tuple[list[data.Problem], list[data.Problem]]:
+    """Training and test problems, the same for every seed."""
+    sums = [(f"{a} + {b}", a + b) for a in range(2, 41) for b in range(2, 16)]
+    differences = [(f"{a + b} - {b}", a) for a in range(2, 41) for b in range(2, 16)]
+    products = [(f"{a} * {b}", a * b) for a in range(13, 50) for b in range(3, 20)]
+    rng = runtime.keyed_rng("pretrained")
+    chosen = rng.sample(sums + differences, 560) + rng.sample(products, 440)
+    return data.split_by_question([data.Problem(f"What is {text}?", str(value)) for text, value in chosen], 0.15)
+
+
+def is_the_number(reference: str, completion: str) -> bool:
+    """The grader, which shares no code with the rule: the only number after any last "=" is the reference."""
+    return re.findall(r"-?\d+(?:[.,]\d+)*", completion.rpartition("=")[2]) == [reference]
+
+
+def make_pretrained(folder: Path, seed: int) -> None:
+    """Write the problems, the labelled completions and the RM."""
+    c, rng = config.parse(["--task", "pretrained"]), runtime.keyed_rng(seed, "pretrained")
+    train, test = pretrained_problems()
+    policy = models.language_model(config.SMALL_POLICY, c.precision, c.sampler, frozen=True)
+    policy.prompting = c.prompting()
+    asked = rng.sample(train, RM_QUESTIONS)
+    sampled = models.sample_examples(policy, asked, RM_SAMPLES, c.sampling(), rng.getrandbits(63))
+    labelled = [replace(example, label=rules.MATHS.label(example)) for example in sampled]
+    examples = [e for e in labelled if e.label is False or (e.label and e.finished)]
+    for name, rows in ("train", train), ("test", test), ("rm_train", examples):
+        storage.write_log(folder / f"{name}.jsonl", map(asdict, rows))
+
+    training, validation = map(check.by_label, data.split_by_question(examples, 0.3, seed=1))
+    torch.manual_seed(seed)
+    rm = models.reward_model(config.SMALL_RM_BASE, c.micro_batch_tokens, c.precision, new_head=True)
+    batches = ([e for kind in training for e in rng.choices(kind, k=8)] for _ in range(300))  # few answers are right
+    if not recipe.fit_to_accuracy(rm, batches, validation, PRETRAINED_RM_ACCURACY, lr=5e-5, check_every=1):
+        raise ValueError(f"the reward model did not reach {PRETRAINED_RM_ACCURACY:.0%}: try another --seed")
+    storage.export(rm.model, rm.tokenizer, folder / "reward_model")

@@ -91,6 +91,8 @@ class KeepGradients:
 class Says(served.ServedModel):
     """A served assistant whose reply is a function of the prompt."""
 
+    model = "m"
+
     def __init__(self, reply):
         self.ask = lambda prompts, *_, **__: list(map(reply, prompts))
 

@@ -50,7 +50,8 @@ def test_the_eval_rule_grades_and_eval_py_takes_the_runs_settings(train, assets,
     (tmp_path / "rule.py").write_text("def f(reference, completion):\n    return True\n")
     graded = train(f"--eval-rule {tmp_path}/rule.py:f --prompt-template 'ok {{question}}'")
     assert graded[-1]["eval_accuracy"] == 1 > graded[-1]["rule_accuracy"]
-    evaluation.main(f"policy --policy {tmp_path}/run/policy --data {assets}/problems.jsonl --out {tmp_path}/a".split())
+    given = f"--policy {tmp_path}/run/policy --data {assets}/problems.jsonl --include-trained"
+    evaluation.main(f"policy {given} --out {tmp_path}/a".split())
     printed = capsys.readouterr().out
     assert "100.00 ± 0.00" in printed and "--prompt-template 'ok {question}'" in printed
 

@@ -2,6 +2,7 @@
 
 released/ has a two-step run of commit 6520a8f with its inputs, and a folder for each later release. built-in/ has runs
 of built-in tasks with their caches, on shrunken models. Each step3.json is the step that the release itself took next.
+For the two runs of 6520a8f, whose random draws later changed, it is the step that 4257c9f took.
 """
 
 import hashlib

@@ -64,7 +64,11 @@ def test_two_runs_in_one_program_each_keep_their_precision(set_up):
     runs = [set_up(f"--precision {name}", name) for name in ("bf16", "fp32")]
     for each, dtype in zip(runs, [torch.bfloat16, torch.float32], strict=True):
         seen = set()
-        for layer in each.policy.model.lm_head, each.ref_policy.model.model.layers[0].mlp, each.rm.model.score:
+        for layer in (
+            each.policy.model.lm_head,
+            each.ref_policy.model.model.layers[0].mlp,
+            each.rm.model.model.layers[0].mlp,
+        ):
             layer.register_forward_hook(lambda _, __, output, seen=seen: seen.add(output.dtype))
         cooper.cooper_step(each, cooper.batch_at(each, 1), random.Random(0))
         assert seen == {dtype}

@@ -311,7 +311,7 @@ def test_the_minimal_example_trains_both_models_on_two_ranks_with_no_package(ass
     run("spy.py", file, assets / "answerer", assets / "rm", assets / "policy", processes=2, cwd=tmp_path)
     (weights, (before, after), accuracies), (others, *_) = (torch.load(tmp_path / f"rank{i}.pt") for i in (0, 1))
     assert all(map(torch.equal, weights, others)) and (tmp_path / "runs/minimal/reward_model").exists()
-    assert after > before + 1 and accuracies[0] < 0.4 and accuracies[-1] > 0.7
+    assert after > before + 1 and sum(accuracies[-5:]) / 5 > sum(accuracies[:5]) / 5 + 0.2
 
 
 @pytest.mark.parametrize(

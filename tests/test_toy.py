@@ -12,7 +12,7 @@ import cooper
 import eval as evaluation
 import verifier
 import verify_rm
-from cooper_rl import pretrained, storage, toy
+from cooper_rl import storage, toy
 
 SMALL = toy.Sizes(largest=4, test_problems=10, width=16, layers=1, pretraining_steps=10, rm_examples=32)
 
@@ -76,8 +76,8 @@ def test_a_run_ends_in_a_few_lines_and_needs_the_cache_no_more(tmp_path, monkeyp
 
 
 def test_the_pretrained_task_holds_out_its_test_problems_and_its_grader_rejects_a_repeat():
-    train, test = pretrained.problems()
+    train, test = toy.pretrained_problems()
     assert len(train + test) == 1000 and len(test) > 100 and not set(train) & set(test)
     assert all(str(eval(p.question[8:-1])) == p.reference for p in train + test)
     texts = "The answer is 204", "17 * 12 = 204", "The answer is 17 * 12", "204 or 205", "2040", ""
-    assert [pretrained.is_correct("204", text) for text in texts] == [True, True, False, False, False, False]
+    assert [toy.is_the_number("204", text) for text in texts] == [True, True, False, False, False, False]

@@ -7,9 +7,8 @@ from contextlib import suppress
 import grpo
 from cooper_rl import cooper
 from cooper_rl.assistant import judging
-from cooper_rl.cooper import NegativeSource, Rewrite  # noqa: F401
+from cooper_rl.cooper import Example, NegativeSource, Rewrite, without_reasoning  # noqa: F401
 from cooper_rl.rules import Rule
-from verify_rm import Example, without_reasoning
 
 
 class Assistant(cooper.Assistant):

@@ -15,7 +15,6 @@ import grpo
 from cooper_rl import cooper, runtime
 from cooper_rl.assistant.judging import CutOff
 from cooper_rl.assistant.rewrites import Assistant, Rewrite, visible
-from verify_rm import Example
 
 CONCURRENCY = 16  # requests in flight per process
 TIMEOUT = 300.0  # seconds with no reply to any request. A step's few calls must fit in runtime.GROUP_TIMEOUT
@@ -75,12 +74,12 @@ class ServedModel(Assistant):
                 f"({cause}). Raise its context (for Ollama, set OLLAMA_CONTEXT_LENGTH), or lower --max-new-tokens"
             )
 
-    def ask_for_rewrites(self, positives: Sequence[Example], seed: int) -> Sequence[str | None]:
+    def ask_for_rewrites(self, positives: Sequence[cooper.Example], seed: int) -> Sequence[str | None]:
         return self.ask(
             [cooper.fill(self.rewrite_prompt, positive) for positive in positives], cooper.TEMPERATURE, seed
         )
 
-    def read_rewrite(self, reply: str | None, positive: Example) -> Rewrite:
+    def read_rewrite(self, reply: str | None, positive: cooper.Example) -> Rewrite:
         rewrite = super().read_rewrite(reply, positive)
         return rewrite._replace(flaw="missing") if isinstance(reply, CutOff) else rewrite
 

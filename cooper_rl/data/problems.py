@@ -9,10 +9,9 @@ from typing import Any
 
 import verifier
 from cooper_rl import runtime
-from cooper_rl.cooper import Problem
+from cooper_rl.cooper import Example, Problem
 from cooper_rl.data import columns, files, multiple_choice
 from cooper_rl.data.cells import Record, TableRow, as_reference, as_text, is_blank, tidy, turns
-from verify_rm import Example
 
 BLOCK = 1000  # rows that are enough to tell how a file is written
 LABELS = dict.fromkeys(["1", "1.0", "true", "yes", "correct"], True)

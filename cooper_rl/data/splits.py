@@ -9,8 +9,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from cooper_rl.data.problems import Problem
-from verify_rm import Example
+from cooper_rl.cooper import Example, Problem
 
 HasQuestion = TypeVar("HasQuestion", Problem, Example)
 Rows = Sequence[Problem | Example]

@@ -210,8 +210,6 @@ def verifier_command(c: Verifier) -> None:
         scores = {True: iter(result.right), False: iter(result.wrong)}
         accepted["reward model"] = [next(scores[label]) > check.THRESHOLD for label in labels]
         notes.append(f"the reward model:\n{result.describe()}")
-        if result.is_useless:
-            notes.append(f"warning: {result.cause()}")
     if judge:
         verdicts = assistant.judge(judge, examples, rule)
         accepted["judge"] = [bool(verdict) for verdict in verdicts]

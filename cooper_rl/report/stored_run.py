@@ -1,11 +1,9 @@
 """A run's folder, as reports read it. Each file is read once."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from cooper_rl import config, storage
 from cooper_rl.report import metrics
@@ -22,7 +20,7 @@ class StoredRun:
         return saved
 
     @cached_property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[dict]:
         if not (rows := storage.read_log(self.folder / "metrics.jsonl")):
             raise FileNotFoundError(f"{self.folder} has no metrics.jsonl: give the folder of a run")
         # A figure that an earlier release did not log is measured from the completions that it kept.
@@ -33,7 +31,7 @@ class StoredRun:
         ]
 
     @cached_property
-    def held_out(self) -> list[dict[str, Any]]:
+    def held_out(self) -> list[dict]:
         """Every evaluation's completions."""
         return storage.read_log(self.folder / "held_out.jsonl")
 
@@ -44,7 +42,7 @@ class StoredRun:
         return " then ".join((version["sha256"] or "unrecorded")[:10] for version in versions)
 
 
-def by_name(folders: Sequence[Path]) -> dict[str, StoredRun]:
+def by_name(folders: list[Path]) -> dict[str, StoredRun]:
     """Each run under its folder's name, or under its path if names repeat."""
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):

@@ -11,7 +11,6 @@ import string
 from collections.abc import Sequence
 
 import verifier
-from verifier_math import patterns
 from verify_rm import Example
 
 LONGEST_ANSWER = 40  # characters; a longer "answer" is usually a list of several attempts
@@ -113,7 +112,7 @@ def _plainly_names(example: Example) -> bool:
     """Does the completion name the reference once, with no hedge, and not by repeating the question?"""
     reference = _whole(example.reference)
     is_named_once = len(reference.findall(example.completion)) == 1 and not reference.search(example.question)
-    return example.finished and is_named_once and not patterns.NOT_A_PLAIN_CLAIM.search(example.completion)
+    return example.finished and is_named_once and not verifier.patterns.NOT_A_PLAIN_CLAIM.search(example.completion)
 
 
 def _two_answers(pool: list[str], equal: bool, rng: random.Random) -> list[str]:

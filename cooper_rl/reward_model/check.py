@@ -56,7 +56,7 @@ class Check:
             _line("right answers accepted under another question's reference", [s > THRESHOLD for s in self.swapped]),
             _line("answer-free texts accepted", [score > THRESHOLD for score in self.answer_free]),
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"warning: {self.cause()}"] if self.is_useless else lines)
 
     def cause(self) -> str:
         """Why the RM is useless."""

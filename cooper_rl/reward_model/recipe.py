@@ -15,16 +15,14 @@ import torch
 
 import grpo
 import verify_rm
-from cooper_rl import assistant, models, runtime, storage
-from cooper_rl.data import Problem
+from cooper_rl import assistant, data, models, rules, runtime, storage
 from cooper_rl.reward_model import check
-from cooper_rl.rules import Rule
 
 SAVE_EVERY = 100  # steps of `fit` between checkpoints
 
 
 def collect(
-    out: Path, lm: grpo.LanguageModel, name: str, problems: Sequence[Problem], sampling: grpo.Sampling, seed: int
+    out: Path, lm: grpo.LanguageModel, name: str, problems: Sequence[data.Problem], sampling: grpo.Sampling, seed: int
 ) -> None:
     """Give each entry of `problems` one completion by the model `name` in `out`, unless it has one."""
     rows = runtime.on_main(lambda: storage.read_log(out))
@@ -57,7 +55,7 @@ def label(
     out: Path,
     examples: Sequence[verify_rm.Example],
     judge: assistant.Assistant | None,
-    rule: Rule,
+    rule: rules.Rule,
     batch: int,
     judge_settles: bool = False,
 ) -> None:
@@ -83,14 +81,14 @@ def label(
     runtime.on_main(lambda: _report_labels(out, dropped, judge))
 
 
-def stale_labels(out: Path, rule: Rule) -> list[verify_rm.Example]:
+def stale_labels(out: Path, rule: rules.Rule) -> list[verify_rm.Example]:
     """The examples in `out`, or dropped from it, on which the rule has changed its verdict since they were labelled."""
     rows = [row for path in (out, dropped_beside(out)) for row in storage.read_log(path) if "rule" in row]
     return rule.changed_verdicts({storage.example_in(row): row["rule"] for row in rows})
 
 
 def _keep_valid_labels(
-    out: Path, examples: Sequence[verify_rm.Example], rule: Rule
+    out: Path, examples: Sequence[verify_rm.Example], rule: rules.Rule
 ) -> collections.Counter[verify_rm.Example]:
     """Remove the rows that must be labelled again, and return the examples of the others.
 
@@ -162,9 +160,7 @@ def fit_to_accuracy(
     return False
 
 
-def report_check(rm: verify_rm.RewardModel, validation: Sequence[verify_rm.Example], rule: Rule) -> None:
+def report_check(rm: verify_rm.RewardModel, validation: Sequence[verify_rm.Example], rule: rules.Rule) -> None:
     if validation:
         result = check.measure(rm, validation, rule)
         runtime.say(f"the reward model, on {len(validation)} validation completions:\n{result.describe()}")
-        if result.is_useless:
-            runtime.say(f"warning: {result.cause()}. Try more data, more epochs, or another rate or base model")

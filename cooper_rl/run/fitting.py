@@ -9,8 +9,7 @@ from pathlib import Path
 from cooper_rl import data, migrate, models, runtime, storage
 from cooper_rl.assistant import Assistant, judging
 from cooper_rl.reward_model import augment, recipe
-from cooper_rl.run import inputs, resume
-from cooper_rl.run.preflight import Preflight
+from cooper_rl.run import inputs, preflight, resume
 from cooper_rl.run.state import Run
 from verify_rm import Example
 
@@ -43,13 +42,13 @@ def discard_if_stale(run: Run, record: resume.Record) -> None:
         (folder / ".labelled").unlink(missing_ok=True)
 
 
-def trusted_judge(run: Run, out: Path, preflight: Preflight) -> Assistant | None:
+def trusted_judge(run: Run, out: Path, checks: preflight.Preflight) -> Assistant | None:
     """The assistant, if it passes the judge's check. A run makes that check once."""
     verdict = out / "judge.json"
     if not (run.assistant and run.config.rm_judge):
         return None
     if not runtime.on_main(verdict.exists):
-        passed = judging.passes_check(run.assistant, preflight.sample, run.rule)
+        passed = judging.passes_check(run.assistant, checks.sample, run.rule)
         runtime.on_main(lambda: storage.write_log(verdict, [{"trusted": passed}]))
     if runtime.on_main(lambda: storage.read_json(verdict))["trusted"]:
         return run.assistant
@@ -81,11 +80,7 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
                 _fit_reward_model(run, record, validation)
             runtime.on_main(lambda: storage.remove_folder(folder / "checkpoints"))
             run.rm = models.reward_model_to_train(str(folder / "model"), c, new_head=False)
-    unseen = inputs.unseen_by([c.reward_model, c.rm_base], run.rm_held_out)
-    if left_out := len(run.rm_held_out) - len(unseen):
-        runtime.say(f"dropped: {left_out} labelled completions cannot measure the RM, {inputs.WAS_TRAINED}")
-    run.rm_held_out = unseen
-
+    run.rm_held_out = inputs.unseen_by([c.reward_model, c.rm_base], run.rm_held_out)  # `eval_rm_count` has their number
     runtime.on_main(lambda: record.pin(rm_recipe=_digest_of(folder)))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import grpo
-from cooper_rl import config, data, migrate, pretrained, rules, runtime, storage, toy
+from cooper_rl import config, data, migrate, rules, runtime, storage, toy
 from cooper_rl.data import Problem, columns, files, splits
 from verify_rm import Example
 
@@ -49,7 +49,7 @@ def with_built_in_task(c: config.Config, saved: config.Values) -> config.Config:
 
 def truth_of(task: str) -> str:
     """The --eval-rule of a built-in task."""
-    return pretrained.TRUTH if task == "pretrained" else rules.TRUTH
+    return f"{toy.__file__}:is_the_number" if task == "pretrained" else rules.TRUTH
 
 
 def find(value: str | None, out: Path, saved: config.Values) -> str | None:

@@ -12,7 +12,6 @@ from cooper_rl.report import metrics
 from cooper_rl.rules import Rule
 from cooper_rl.run import resume
 from cooper_rl.run.state import Run
-from verify_rm import Example
 
 Row = dict[str, Any]  # one line of a log
 LOGS = "metrics", "samples", "pairs", "refused", "held_out"
@@ -50,14 +49,13 @@ class RunLog:
 
     def add(self, number: int, mine: cooper.Step) -> Row:
         """Record a step. Every rank must call this with its own part."""
-        gather = runtime.gather
-        step = cooper.Step(gather(mine.rollouts), gather(mine.pairs), gather(mine.mined), gather(mine.rejected))
+        step = cooper.Step(*map(runtime.gather, (mine.rollouts, mine.pairs, mine.mined, mine.rejected)))  # type: ignore[arg-type]
         if number:
             seconds = {f"seconds_{part}": spent for part, spent in cooper.SECONDS.items()}
             sums = runtime.total(list(mine.stats.values()))
             totals = {name: type(value)(total) for (name, value), total in zip(mine.stats.items(), sums, strict=True)}
             step.stats = totals | self.run.health() | seconds
-        step.scores = dict(gather(list(mine.scores.items())))
+        step.scores = dict(runtime.gather(list(mine.scores.items())))
         row = metrics.of_step(number, step, self.metrics)
         rollouts = [r for group in step.rollouts for r in group]
         doubted = [r for r in rollouts if r.surely_wrong] or [r for r in rollouts if r.status != "correct"]
@@ -197,7 +195,7 @@ def _rewind(c: Config, out: Path, step: int) -> list[Row]:
 # ---- Held-out completions
 
 
-def graded(example: Example, rule: Rule, grader: Rule) -> Row:
+def graded(example: cooper.Example, rule: Rule, grader: Rule) -> Row:
     """A row of held_out.jsonl. Its label is None where the grader cannot be sure, which counts as a miss."""
     status = grader.status(example)
     row = storage.texts_of(example) | {"finished": example.finished}

@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 
 import grpo
-from cooper_rl import cli, models, runtime, storage
+from cooper_rl import cli, cooper, models, runtime, storage
 from cooper_rl.config import Config, Values
 from cooper_rl.report import metrics
 from cooper_rl.reward_model import check
 from cooper_rl.run.state import Run
-from verify_rm import Example
 
 SAMPLE_PROBLEMS, SAMPLE_SIZE = 64, 2  # the checks share one sample of the starting policy: 2 completions of 64 problems
 TRIED = 16  # positives on which the source of negatives must give one pair
@@ -96,7 +95,7 @@ class Preflight:
         self.run = run
 
     @cached_property
-    def sample(self) -> list[Example]:
+    def sample(self) -> list[cooper.Example]:
         """Completions of training problems, with the rule's labels. It draws no random number that training uses."""
         run, c = self.run, self.run.config
         order = runtime.keyed_rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
@@ -142,14 +141,12 @@ class Preflight:
         if not (result.can_tell or result.is_useless):
             right, wrong = check.by_label(list(dict.fromkeys(run.rm_held_out + run.labelled)))
             result = check.measure(run.rm, right[:MOST_LABELLED] + wrong[:MOST_LABELLED], run.rule)
-        if result.is_useless and run.config.reward_model:
-            remedy = "Train one with `verify_rm.py train`, or give this model as --rm-base to have the run fit it"
-            raise ValueError(f"{result.cause()}. {remedy}")
         if result.is_useless:
             raise ValueError(
-                f"{result.cause()}. The RM and its data are kept in {out / 'rm_recipe'}. Start another run with more "
-                "--rm-samples or --rm-fit-epochs, another --rm-fit-lr or --rm-base, or data on which the policy is "
-                "right more often"
+                f"{result.cause()}. Train an RM with `verify_rm.py train`, or give a model as --rm-base to have the "
+                "run fit it. If the run did fit this one, start another with more --rm-samples or --rm-fit-epochs, "
+                "another --rm-fit-lr or --rm-base, or data on which the policy is right more often. What the run "
+                f"made is kept in {out}"
             )
         if not result.can_tell:
             runtime.say("warning: could not check the reward model, as too few completions are right or wrong")

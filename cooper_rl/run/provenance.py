@@ -6,9 +6,6 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import grpo
-import verifier
-import verify_rm
 from cooper_rl import cooper
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -18,7 +15,8 @@ _ROOT = _PACKAGE.parent
 @functools.cache  # this process goes on running the source that it started with
 def source_hash() -> str:
     """Of the files that run, under whatever names. It is the same in a checkout and in an installed package."""
-    files = [Path(str(module.__file__)) for module in (cooper, grpo, grpo.grpo_loss, verify_rm, verifier)]
+    scripts = cooper, cooper.grpo, cooper.grpo.grpo_loss, cooper.verify_rm, cooper.verifier
+    files = [Path(str(script.__file__)) for script in scripts]
     files += _ROOT.glob("verifier_math/*.py")
     left_out = {"cooper", "eval", "evaluate", "compare", "hacks", "plots", "summary", "stored_run"}
     files += [file for file in _PACKAGE.rglob("*.py") if file.stem not in left_out]  # most of those only read results

@@ -101,13 +101,11 @@ class Record:
         self.rules_changed = True
         cause = f"the verdicts of {cli.flag(setting)} have changed, on {count} of {len(stored)} stored completions"
         is_our_code = rule.is_maths or (setting == "eval_rule" and self.config.eval_rule == rules.TRUTH)
-        if is_our_code and self._code_has_changed() and self.saved["run_format"] == migrate.RUN_FORMAT:
+        code_has_changed = (self.saved.get("code") or [{}])[-1].get("sha256") != provenance.source_hash()
+        if is_our_code and code_has_changed and self.saved["run_format"] == migrate.RUN_FORMAT:
             runtime.say(f"note: with the new code, {cause}; the stored evaluations are graded again")
         else:
             self.refuse_unless_allowed(setting, cause)
-
-    def _code_has_changed(self) -> bool:
-        return not self.saved.get("code") or self.saved["code"][-1]["sha256"] != provenance.source_hash()
 
     def refuse_unless_allowed(self, setting: str, cause: str) -> None:
         if not allows(self.config, setting):

@@ -6,7 +6,6 @@ from typing import Any
 
 from cooper_rl import cooper, extensions, rules, runtime
 from cooper_rl.config import Config
-from verify_rm import Example
 
 
 @dataclass
@@ -15,7 +14,7 @@ class Run(cooper.Run):
     rule: rules.Rule
     failing_together: Any = runtime.failing_together
     held_out: list[cooper.Problem] = field(default_factory=list)
-    rm_held_out: list[Example] = field(default_factory=list)  # labelled completions on which the RM is measured
+    rm_held_out: list[cooper.Example] = field(default_factory=list)  # labelled completions on which the RM is measured
     grader: rules.Rule = rules.MATHS  # of held-out problems: --eval-rule, or else the rule
 
     def negative_source(self, rollouts: cooper.Rollouts) -> cooper.NegativeSource:

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import grpo
 from cooper_rl import models, runtime, storage
-from cooper_rl.data import Problem
+from cooper_rl.cooper import Example, Problem
 from cooper_rl.report import metrics, plots, summary
 from cooper_rl.report.stored_run import StoredRun
 from cooper_rl.reward_model import check
 from cooper_rl.run import inputs
 from cooper_rl.run.log import RunLog, graded
 from cooper_rl.run.state import Run
-from verify_rm import Example
 
 SAMPLES, TEMPERATURE, TOP_P = 8, 0.7, 0.95  # the paper's protocol
 
