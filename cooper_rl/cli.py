@@ -176,13 +176,13 @@ def _parser(config: Any, name: str, defaults: dict[str, Any], lenient: bool = Fa
     parser = Parser(
         f"{prog} {name}".strip(), usage, config.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
-    groups = collections.defaultdict(parser.add_argument_group, {"": parser})  # by heading
+    groups: Any = collections.defaultdict(parser.add_argument_group)  # by heading
     declared = [name for kind in config.__mro__[::-1] for name in inspect.get_annotations(kind)]
     heading = ""
     for field in sorted(dataclasses.fields(config), key=lambda field: (field.kw_only, declared.index(field.name))):
         heading = field.metadata.get("heading") or heading
-        group: Any = groups[heading]
-        group.title = heading
+        group = groups[heading]
+        group.title = heading or "flags"
         kind = (typing.get_args(field.type) or [field.type])[0]  # int for `int | None` and for `list[int]`
         default = defaults.get(field.name, field.default)
         required = default is ...

@@ -68,7 +68,7 @@ def check_capacity(c: Config, assistant_name: str | None) -> None:
 
 def try_a_full_step(run: Run) -> None:
     """Run out of memory now, if a step would: train on completions of full length, beside all that a step holds."""
-    c, policy = run.config, run.policy
+    c, policy, budget = run.config, run.policy, runtime.token_budget(run.config.micro_batch_tokens)
     rm = models.parameter_count(str(c.reward_model or c.rm_base or c.policy)) if c.reward != "rule" else 0
     trained = sum(p.numel() for p in policy.model.parameters() if p.requires_grad)
     trained += rm if c.reward == "cooper" and not c.lora else 0
@@ -76,10 +76,10 @@ def try_a_full_step(run: Run) -> None:
     still_to_come += 0 if run.rm else rm * (policy.dtype.itemsize if c.lora else 4)
     longest = max(run.problems, key=lambda problem: len(problem.question))
     sample = grpo.Sample(policy.encode(longest.question, longest.system), [1] * c.max_new_tokens, advantage=1.0)
-    count = min(2 * math.ceil(c.micro_batch_tokens / c.max_new_tokens), c.prompts_per_step * c.group_size)
+    count = min(2 * math.ceil(budget / c.max_new_tokens), c.prompts_per_step * c.group_size)
     with runtime.failing_together():  # two micro-batches, since only the second has the gradients beside it
         ballast = torch.empty(still_to_come, dtype=torch.uint8, device=runtime.device())
-        for outputs, tokens in policy.micro_batches([sample] * count, c.micro_batch_tokens):
+        for outputs, tokens in policy.micro_batches([sample] * count, budget):
             policy.loss(outputs, tokens, grpo.Objective(beta=0)).loss.backward()
         del ballast
     policy.model.zero_grad()

@@ -66,7 +66,7 @@ def finish(run: Run, log: RunLog) -> None:
 
     def export() -> None:
         if run.rm:
-            learnt_from = [*run.labelled, *run.problems] if c.reward == "cooper" else run.labelled
+            learnt_from: list = [*run.labelled, *run.problems] if c.reward == "cooper" else run.labelled
             notes = {"questions": inputs.questions_learnt(c.reward_model or c.rm_base or c.policy, learnt_from)}
             storage.export(run.rm.model, run.rm.tokenizer, log.out / "reward_model", notes)
         notes = {"questions": inputs.questions_learnt(c.policy, run.problems)}
