@@ -251,6 +251,7 @@ REQUEST = (
 )
 OPEN, CLOSE = "<text>", "</text>"  # the markers. Small models write better within quotation marks, so both are shown
 MARKED = re.compile(rf'{OPEN}\s*(?:"(.*)"|([^"\s].*?))\s*{CLOSE}', re.S)
+PLACE = re.compile(r"\{(question|reference|completion)\}")  # in a request
 LENGTH_RATIO, LENGTH_SLACK = 2, 20  # a rewrite may be twice as long as its positive or half as long, and 20 characters
 
 
@@ -355,11 +356,9 @@ class Assistant:
         prompts = [request + start for request, start in zip(requests, starts_ids, strict=True)]
         new_tokens = min(3 * max(len(encode(text)) for text in texts) // 2 + 10, self.max_new_tokens)
         fitting = [i for i, prompt in enumerate(prompts) if len(prompt) + new_tokens <= lm.context]
-        sampled = grpo.generate(
-            lm, [prompts[i] for i in fitting], grpo.Sampling(new_tokens, TEMPERATURE, batch=self.batch), seed
-        )
+        sampling = grpo.Sampling(new_tokens, TEMPERATURE, batch=self.batch)
         replies: list[str | None] = [None] * len(prompts)
-        for i, ids in zip(fitting, sampled, strict=True):
+        for i, ids in zip(fitting, grpo.generate(lm, [prompts[i] for i in fitting], sampling, seed), strict=True):
             text = lm.decode(starts_ids[i] + ids).removesuffix(CLOSE)
             replies[i] = f'{OPEN}"{text}{CLOSE if lm.has_stopped(ids) else ""}'
         return replies
@@ -405,9 +404,7 @@ def flaw_in(rewrite: Example, positive: Example) -> str | None:
 def fill(template: str, example: Example) -> str:
     """The template with the example's texts, in which a marker is spelled so that it cannot act as one."""
     texts = vars(example) | {"completion": without_reasoning(example.completion)}
-    return re.sub(
-        r"\{(question|reference|completion)\}", lambda name: texts[name[1]].replace("text>", "text >"), template
-    )
+    return PLACE.sub(lambda place: re.sub("<(/?text>)", r"< \1", texts[place[1]]), template)
 
 
 # ---- Set-up

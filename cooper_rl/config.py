@@ -64,9 +64,8 @@ CPU: Values = {  # for questions with an answer of a few words
 }
 PRESETS = {"paper": PAPER, "one-gpu": ONE_GPU, "cpu": CPU}
 
-# What --guarded stands for. Replay needs labelled completions; without them, the BCE term takes its place.
+# What --guarded stands for. Replay needs labelled completions, so a run with only a --reward-model has none.
 EXTENSIONS: Values = {"replay": 32, "mine_negatives": True, "std_floor": 0.25, "judge_settles": True}
-EXTENSIONS_WITHOUT_REPLAY: Values = EXTENSIONS | {"replay": 0, "level_weight": 1.0}
 PAPERS_METHOD: Values = {"std_floor": 0.0, "mine_negatives": False, "replay": 0, "level_weight": 0.0}
 LORA: Values = {"lr": 1e-5, "rm_lr": 1e-4, "rm_fit_lr": 2e-4}
 
@@ -212,7 +211,7 @@ def resolve(given: Values) -> Values:
     if values.get("lora"):
         values = LORA | values
     has_labels = not values.get("policy") or values.get("rm_data") or not values.get("reward_model")
-    extensions = EXTENSIONS if has_labels else EXTENSIONS_WITHOUT_REPLAY
+    extensions = EXTENSIONS if has_labels else EXTENSIONS | {"replay": 0}
     return (extensions if values["guarded"] else PAPERS_METHOD) | values
 
 

@@ -101,6 +101,7 @@ def snippet(heading, language="python"):
 @pytest.mark.parametrize(
     "heading, files",
     [
+        ("All of Cooper", ["cooper.py", "grpo.py", "verify_rm.py", "verifier.py", "verifier_math", "kernels"]),
         ("The verifier", ["verifier.py", "verifier_math"]),
         ("The reward model", ["verify_rm.py"]),
         ("GRPO", ["grpo.py", "kernels"]),
