@@ -24,6 +24,7 @@ from typing import Any, Literal, NamedTuple
 
 from verifier_math import compare, languages, patterns, reading
 from verifier_math.arithmetic import Unsure
+from verifier_math.compare import same_answer
 from verifier_math.reading import MAX_ANSWER, normalise, parses, read
 
 MAX_TEXT = 2_000_000  # characters in a completion or a reference
@@ -61,7 +62,7 @@ def check(reference: str | float, completion: str, question: str = "") -> Verdic
         if max(len(reference), len(completion), len(question)) > MAX_TEXT:
             raise Unsure(f"the text has over {MAX_TEXT} characters")
         answer, expected = final_answer(completion), reference_answer(reference)
-        equal = compare.same_answer(expected, answer)
+        equal = same_answer(expected, answer)
         if equal and compare.copies(question[-WINDOW:], expected, answer):
             raise Unsure("the answer only repeats the question")
         if equal and _is_a_hundredth(expected, answer, completion[-WINDOW:], question[-WINDOW:]):
@@ -82,7 +83,7 @@ def _is_a_hundredth(reference: str, answer: str, text: str, question: str) -> bo
     number = re.match(r"0?\.\d+", answer)
     is_percentage = number and re.search(rf"{re.escape(number[0])}[}}$ ]*\\?%", text)
     is_asked_for = re.search(r"(?i)%|per ?cent", question + reference)
-    return bool(number and is_percentage and not is_asked_for and compare.same_answer(reference, number[0]))
+    return bool(number and is_percentage and not is_asked_for and same_answer(reference, number[0]))
 
 
 def _is_also_stated(number: str, text: str) -> bool:
@@ -292,7 +293,7 @@ def restates(sentence: str, answer: str) -> bool:
         return False
     earlier = re.split(patterns.STATES + "|=", lead[1])[-1]
     with suppress(Unsure):
-        return compare.same_answer(answer, earlier) is not False
+        return same_answer(answer, earlier) is not False
     return not re.search(r"\d", earlier)
 
 

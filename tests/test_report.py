@@ -138,7 +138,7 @@ def compared(capsys, folder, *names):
 def test_compare_gives_like_runs_a_row_each_with_the_start_and_the_held_out_size(train, tmp_path, capsys):
     start = [train("--steps 1 --group-size 32", name)[0]["eval_accuracy"] for name in "ab"][0]
     table = compared(capsys, tmp_path, "a", "b")
-    assert "| a |" in table and "| b |" in table and f"| {100 * start:.1f} | 1 |" in table
+    assert "| a |" in table and "| b |" in table and re.search(rf"\| {100 * start:.1f} \| [\d.]+ \| 1 \|", table)
     assert "warning" not in table
 
 

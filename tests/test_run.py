@@ -107,6 +107,7 @@ def test_resume_refuses_another_run(train, assets, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.usefixtures("any_negatives")
 def test_a_signal_leaves_a_checkpoint_and_the_command_that_resumes(train, flags, tmp_path, monkeypatch, number):
     train(out="whole")
     monkeypatch.setattr(sys, "argv", ["cooper.py", *flags, "--out", str(tmp_path / "run")])
@@ -310,7 +311,7 @@ def test_a_run_that_downloads_its_rm_base_resumes(flags, assets, tmp_path, monke
         shutil.copy(assets / "rm/model.safetensors", weights)
         return real(name, *rest, **named)
 
-    monkeypatch.setattr(models, "reward_model", download)
+    monkeypatch.setattr(models.loading, "reward_model", download)
     given = f"--rm-base {tmp_path}/hub --rm-data {write_jsonl(tmp_path / 'a.jsonl', LABELLED)} --out {tmp_path}/run"
     cooper.main([*flags[:2], *flags[4:], *given.split(), "--steps", "1"])
     cooper.main(f"--out {tmp_path}/run --resume --steps 2".split())

@@ -1,6 +1,5 @@
 """A run's folder, as reports read it. Each file is read once."""
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +23,10 @@ class StoredRun:
         if not (rows := storage.read_log(self.folder / "metrics.jsonl")):
             raise FileNotFoundError(f"{self.folder} has no metrics.jsonl: give the folder of a run")
         # A figure that an earlier release did not log is measured from the completions that it kept.
-        by_step = {step: list(part) for step, part in itertools.groupby(self.held_out, key=lambda row: row["step"])}
-        return [
-            metrics.of_held_out(by_step[r["step"]], self.settings["task"]) | r if r["step"] in by_step else r
-            for r in rows
-        ]
+        for row in (row for row in rows if "eval_count" in row and "eval_undecided_share" not in row):
+            if kept := [completion for completion in self.held_out if completion["step"] == row["step"]]:
+                row |= metrics.of_held_out(kept, self.settings["task"])
+        return rows
 
     @cached_property
     def held_out(self) -> list[dict]:

@@ -49,7 +49,7 @@ def _of_the_reward_model(run: StoredRun) -> list[str]:
             lines.append(f"for all groups: python eval.py hacks --run {run.folder}")
     undecided = [row for row in final if row["rule"] == "undecided"]
     if unread := [row for row in undecided if verifier.names_the_reference(row["completion"], row["reference"])]:
-        accepted = sum(row["score"] > THRESHOLD for row in unread)
+        accepted = sum((row["score"] or 0) > THRESHOLD for row in unread)
         line = f"the RM accepts {accepted} of {len(unread)} undecided completions that name the reference"
         lines.append(line + ", so it mostly copies the rule" * (len(unread) >= 5 and accepted < len(unread) / 2))
     return lines

@@ -43,11 +43,12 @@ class Check:
     @property
     def is_useless(self) -> bool:
         """Is it clear that the RM does not rank right completions over wrong ones? A weak RM is not useless."""
-        if not self.can_tell:  # a few completions can still show an RM that is upside down
-            return min(len(self.right), len(self.wrong)) >= 3 and self.auc < 1 - USEFUL_AUC
+        if min(len(self.right), len(self.wrong)) < 3:
+            return False
         gap = statistics.fmean(self.right) - statistics.fmean(self.wrong)
         error = math.sqrt(sum(statistics.variance(scores) / len(scores) for scores in (self.right, self.wrong)))
-        return self.auc < USEFUL_AUC and gap + 2 * error < USEFUL_GAP
+        is_upside_down = gap < -0.5  # a few completions are enough to show that
+        return is_upside_down or (self.can_tell and self.auc < USEFUL_AUC and gap + 2 * error < USEFUL_GAP)
 
     def describe(self) -> str:
         lines = [

@@ -60,7 +60,6 @@ class RunLog:
         rollouts = [r for group in step.rollouts for r in group]
         doubted = [r for r in rollouts if r.surely_wrong] or [r for r in rollouts if r.status != "correct"]
         suspect = max(doubted, key=lambda r: r.reward, default=None)  # the highest-reward wrong completion
-        samples = self._sample_rows(rollouts, suspect)
 
         source = self.config.source_of_negatives
         found = metrics.warnings(row, source, suspect)
@@ -68,9 +67,11 @@ class RunLog:
         for kind in sorted(found.keys() - recent):
             runtime.say(f"warning at step {number}: {found[kind]}")
 
+        samples = self._sample_rows(rollouts, suspect)
         self.metrics.append(row)
         self.step = number
-        self._append(samples=samples, pairs=[*self._pair_rows(step)], refused=[*_rejection_rows(step)], metrics=[row])
+        pairs, refused = list(self._pair_rows(step)), list(_rejection_rows(step))
+        runtime.on_main(lambda: self._append(samples=samples, pairs=pairs, refused=refused, metrics=[row]))
         self._to_board(row)
         self._stop_if_requested()
         return row
@@ -105,12 +106,9 @@ class RunLog:
         self._to_board(measured)
 
     def _append(self, **logs: list[Row]) -> None:
-        def write() -> None:
-            for name, rows in logs.items():
-                if rows or (name == "pairs" and self.config.reward == "cooper"):
-                    storage.append_log(self.out / f"{name}.jsonl", [{"step": self.step} | row for row in rows])
-
-        runtime.on_main(write)
+        for name, rows in logs.items():
+            if rows or (name == "pairs" and self.config.reward == "cooper"):
+                storage.append_log(self.out / f"{name}.jsonl", [{"step": self.step} | row for row in rows])
 
     def _to_board(self, values: Row) -> None:
         for name, value in values.items():

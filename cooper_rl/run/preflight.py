@@ -78,10 +78,9 @@ def try_a_full_step(run: Run) -> None:
     sample = grpo.Sample(policy.encode(longest.question, longest.system), [1] * c.max_new_tokens, advantage=1.0)
     count = min(2 * math.ceil(budget / c.max_new_tokens), c.prompts_per_step * c.group_size)
     with runtime.failing_together():  # two micro-batches, since only the second has the gradients beside it
-        ballast = torch.empty(still_to_come, dtype=torch.uint8, device=runtime.device())
+        _ballast = torch.empty(still_to_come, dtype=torch.uint8, device=runtime.device())
         for outputs, tokens in policy.micro_batches([sample] * count, budget):
             policy.loss(outputs, tokens, grpo.Objective(beta=0)).loss.backward()
-        del ballast
     policy.model.zero_grad()
 
 
