@@ -613,3 +613,8 @@ def test_two_kinds_of_question_about_one_thing_stay_apart():
     capitals = [Problem(f"What is the capital of {name}?", f"{name} City") for name in ("Peru", "Chad", "Mali")]
     sizes = [Problem(f"What is the size of {name}?", "large") for name in ("Peru", "Chad", "Mali")]
     assert splits.without_questions_of(capitals, sizes) == capitals
+
+
+def test_two_worked_solutions_of_one_question_are_one_reference(tmp_path):
+    rows = [{"id": i, "problem": "q", "solution": rf"Way {i} gives \boxed{{4}}."} for i in range(2)]
+    assert data.load_problems(write_jsonl(tmp_path / "a.jsonl", rows)) == [Problem("q", "4")] * 2

@@ -116,7 +116,7 @@ def is_header(cells: list[str], roles: list[str], given: Reading) -> bool:
 
 def unused(record: Record, roles: list[str], reading: Reading) -> list[str]:
     used = [name for role in roles for name in named_in(reading[role])] + reading["options"].split("+")
-    return [name for name in record if plain(name) not in [*used, reading["system"], "finished", ""]]
+    return [name for name in record if plain(name) not in [*used, reading["system"], "system_prompt", "finished", ""]]
 
 
 def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
@@ -140,8 +140,8 @@ def resolve(rows: list[Record], roles: list[str], given: Reading) -> Reading:
         others = [name for name in others if name not in ways[0].get("options", "").split("+")]
     decisions = [ways, _ways_with_commas(rows, reading)]
     if "question" not in given:
-        missing = [] if layout else _telling_apart(rows, reading, [name for name in filled if name not in used], ways)
-        decisions.append(_ways_with_question(rows, reading, others, missing))
+        spare = [] if layout or "completion" in roles else [name for name in filled if name not in used]
+        decisions.append(_ways_with_question(rows, reading, others, _telling_apart(rows, reading, spare, ways)))
     if "reference" not in given:
         decisions.append(_ways_with_reference(rows, reading["reference"], others))
     readings = [dict(collections.ChainMap(*parts)) for parts in itertools.product(*decisions)]
@@ -170,9 +170,9 @@ def _may_be_a_passage(name: str, rows: list[Record], reading: Reading) -> bool:
         text, reference = str(row[name]), _reference(row, reading["reference"])
         given, numbers = (set(re.findall(r"\d+", str(row.get(each)))) for each in (reading["question"], name))
         names_the_answer = bool(re.search(rf"(?i)(?<!\w){re.escape(reference)}(?!\w)", text))
-        if given and re.search(r"\d", reference):  # a sum with its own numbers: the text adds none, or works it out
-            return numbers <= given or names_the_answer
         follows = list(row).index(name) > list(row).index(reading["question"])
+        if given and re.search(r"\d", reference):  # a sum with its own numbers: the text adds none, or works it out
+            return numbers <= given or (follows and names_the_answer)
         return follows and len(WORD.findall(text)) < LONG_PROSE and numbers <= given and not names_the_answer
 
     filled = [row for row in rows if not is_blank(row.get(name)) and reading["question"] in row]
@@ -185,15 +185,15 @@ def _telling_apart(rows: list[Record], reading: Reading, names: list[str], ways:
 
     def conflicts(columns: list[str]) -> list[Record]:
         keys = [repr([row.get(name) for name in [reading["question"], *options, *columns]]) for row in rows]
-        answers = collections.defaultdict(set)
+        answers, asked = collections.defaultdict(set), collections.Counter(keys)
         for key, row in zip(keys, rows, strict=True):
-            answers[key].add(_reference(row, reading["reference"]))
+            answers[key].add(reference_answer(_reference(row, reading["reference"])) if asked[key] > 1 else "")
         return [row for key, row in zip(keys, rows, strict=True) if len(answers[key] - {""}) > 1]
 
     def filling(name: str, part: list[Record]) -> int:
         return sum(not is_blank(row.get(name)) for row in part)
 
-    unresolved = conflicts([])  # a few in a large file are only errors in its references
+    unresolved = conflicts([]) if names else []  # a few in a large file are only errors in its references
     suspects = [name for name in names if filling(name, unresolved) > FEW * filling(name, rows)]
     return [name for name in suspects if not REFERENCE.fullmatch(name) and len(conflicts([name])) < len(unresolved)]
 
