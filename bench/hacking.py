@@ -76,7 +76,7 @@ def trained_beforehand(c: config.Config, folder: Path) -> Path:
         c = replace(c, reward="cooper", assistant=None, resume=False, **config.EXTENSIONS)
         with tempfile.TemporaryDirectory() as scratch, prepare.opened(replace(c, out=scratch)) as (run, _):
             assert run.rm
-            rng = runtime.keyed_rng(c.seed, "beforehand")
+            rng = runtime.rng(c.seed, "beforehand")
             for _ in range(c.steps):
                 replay = rng.choices(run.labelled, k=c.replay)
                 verify_rm.contrastive_update(run.rm, run.optimizers["reward_model"], [], replay=replay)

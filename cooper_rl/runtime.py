@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import grpo
-from cooper_rl.cooper import keyed_rng, my_share, rank, total, world_size  # noqa: F401
+from cooper_rl.cooper import keyed_rng as rng, my_share, rank, total, world_size  # noqa: F401
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -84,7 +84,7 @@ def build(task: str, seed: int, version: str | None = None, sizes: Sizes = Sizes
 def make(folder: Path, task: str, seed: int, sizes: Sizes) -> None:
     if task == "pretrained":
         return make_pretrained(folder, seed)
-    rng = runtime.keyed_rng(seed, "toy")
+    rng = runtime.rng(seed, "toy")
     torch.manual_seed(seed)
     train, test = hard_problems(sizes) if task == "hard" else blind_spot_problems(sizes)
     for name, rows in ("train", train), ("test", test):
@@ -244,7 +244,7 @@ def pretrained_problems() -> tuple[list[data.Problem], list[data.Problem]]:
     sums = [(f"{a} + {b}", a + b) for a in range(2, 41) for b in range(2, 16)]
     differences = [(f"{a + b} - {b}", a) for a in range(2, 41) for b in range(2, 16)]
     products = [(f"{a} * {b}", a * b) for a in range(13, 50) for b in range(3, 20)]
-    rng = runtime.keyed_rng("pretrained")
+    rng = runtime.rng("pretrained")
     chosen = rng.sample(sums + differences, 560) + rng.sample(products, 440)
     return data.split_by_question([data.Problem(f"What is {text}?", str(value)) for text, value in chosen], 0.15)
 
@@ -256,7 +256,7 @@ def is_the_number(reference: str, completion: str) -> bool:
 
 def make_pretrained(folder: Path, seed: int) -> None:
     """Write the problems, the labelled completions and the RM."""
-    c, rng = config.parse(["--task", "pretrained"]), runtime.keyed_rng(seed, "pretrained")
+    c, rng = config.parse(["--task", "pretrained"]), runtime.rng(seed, "pretrained")
     train, test = pretrained_problems()
     policy = models.language_model(config.SMALL_POLICY, c.precision, c.sampler, frozen=True)
     policy.prompting = c.prompting()

@@ -15,8 +15,7 @@ import cooper
 import grpo
 import verifier
 from cooper_rl import assistant, config, rules, runtime, storage
-from cooper_rl.assistant import judging
-from cooper_rl.assistant import server as served
+from cooper_rl.assistant import judging, server as served
 from cooper_rl.reward_model import commands
 from cooper_rl.run import prepare
 from verify_rm import Example

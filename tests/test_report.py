@@ -14,8 +14,7 @@ import eval as evaluation
 import verify_rm
 from cooper_rl import cli, config, extensions, rules, storage
 from cooper_rl.report import hacks, metrics
-from cooper_rl.run import log as run_log
-from cooper_rl.run import provenance
+from cooper_rl.run import log as run_log, provenance
 from verify_rm import Example
 
 

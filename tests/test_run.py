@@ -720,3 +720,16 @@ def test_a_gpu_with_no_kernels_is_told_which_build_to_install(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(ValueError, match="cannot run on your GPU.*whl/cu126"):
         runtime.start_processes()
+
+
+def test_a_copy_of_the_last_releases_loop_gives_the_weights_of_train(flags, train, tmp_path):
+    c = config.parse([*flags, "--out", str(tmp_path / "copy")])
+    with prepare.opened(c, verifier.check, cooper.write_negatives) as (opened, log):
+        log.add(0, cooper.step_zero(opened))
+        validation.evaluate(opened, log)
+        for step in log.steps():
+            rng = runtime.rng(c.seed, step, runtime.rank())
+            log.add(step, cooper.cooper_step(opened, cooper.batch_at(opened, step), rng))
+        validation.finish(opened, log)
+    train()
+    assert outcome(tmp_path / "copy") == outcome(tmp_path / "run")

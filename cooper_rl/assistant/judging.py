@@ -87,7 +87,7 @@ def passes_check(assistant: Any, examples: Sequence[Example], rule: rules.Rule) 
 
 def _known_examples(examples: Sequence[Example], rule: rules.Rule) -> dict[str, tuple[bool, list[Example]]]:
     """For each kind of text, its label and up to CHECK_SIZE examples."""
-    pool = runtime.keyed_rng("trial").sample(list(examples), min(len(examples), 1000))
+    pool = runtime.rng("trial").sample(list(examples), min(len(examples), 1000))
     statuses = list(map(rule.status, pool))
     right = [example for example, status in zip(pool, statuses, strict=True) if status == "correct"]
     wrong = [example for example, status in zip(pool, statuses, strict=True) if status == "wrong"]

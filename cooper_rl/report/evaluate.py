@@ -9,8 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import grpo
-from cooper_rl import assistant, cli, config, data, models, rules, runtime, storage
-from cooper_rl import eval as protocol
+from cooper_rl import assistant, cli, config, data, eval as protocol, models, rules, runtime, storage
 from cooper_rl.assistant import judging
 from cooper_rl.cooper import option
 from cooper_rl.data.files import BENCHMARKS

@@ -71,7 +71,7 @@ class Check:
 def measure(rm: RewardModel, examples: Sequence[Example], rule: rules.Rule = rules.MATHS) -> Check:
     """Check the RM on those examples that have a label. The ranks share the work."""
     right, wrong = by_label(examples)
-    rng = runtime.keyed_rng("check")
+    rng = runtime.rng("check")
     swapped = []
     for example in rng.sample(right, min(len(right), MOST_SWAPPED)):
         other = replace(example, reference=rng.choice(examples).reference)

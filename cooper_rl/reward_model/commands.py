@@ -120,7 +120,7 @@ def train(c: Train) -> None:
         splits.question_hash(example.question) for example in training
     }
     if c.augment:
-        training += augment.generate(training, round(c.augment * len(training)), runtime.keyed_rng(c.seed, "augment"))
+        training += augment.generate(training, round(c.augment * len(training)), runtime.rng(c.seed, "augment"))
 
     rm = models.reward_model_to_train(c.model, c, new_head=True)
     if c.max_tokens:

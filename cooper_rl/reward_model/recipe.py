@@ -36,7 +36,7 @@ def collect(
     size = sampling.batch * runtime.world_size()
     for start in runtime.progress(range(0, len(todo), size), "collect"):
         mine = runtime.my_share(todo[start : start + size])
-        rng = runtime.keyed_rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
+        rng = runtime.rng(seed, name, len(problems) - len(todo) + start + runtime.rank())
         examples = models.sample_examples(lm, mine, 1, sampling, rng.getrandbits(63))
         rows = [{"model": name, **storage.texts_of(example), "finished": example.finished} for example in examples]
         _append_together(out, rows)

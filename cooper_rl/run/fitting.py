@@ -70,7 +70,7 @@ def complete(run: Run, record: resume.Record, judge: Assistant | None) -> None:
             raise ValueError("the labelled completions are all of one question, which leaves none to train on")
         if not c.rm_eval_data:
             run.rm_held_out = (validation + run.rm_held_out)[:MOST_VALIDATION]
-        count, rng = round(c.move_references * len(run.labelled)), runtime.keyed_rng(c.seed, "references")
+        count, rng = round(c.move_references * len(run.labelled)), runtime.rng(c.seed, "references")
         sampled = runtime.on_main(lambda: storage.read_examples(folder / "completions.jsonl")) or run.labelled
         run.labelled += augment.with_references_moved(
             data.without_questions_of(sampled, validation), run.rule, count, rng
@@ -104,7 +104,7 @@ def _sample_and_label(run: Run, folder: Path, judge: Assistant | None, policy_na
     if not runtime.on_main(finished.exists):
         runtime.say(f"sampling and labelling {c.rm_samples} completions for the reward model, into {folder}")
         runtime.on_main(lambda: folder.mkdir(exist_ok=True))
-        order = runtime.keyed_rng(c.seed, "recipe").sample(run.problems, len(run.problems))
+        order = runtime.rng(c.seed, "recipe").sample(run.problems, len(run.problems))
         asked = [order[i // SAMPLES_PER_PROBLEM % len(order)] for i in range(c.rm_samples)]
         recipe.collect(completions, run.policy, policy_name, asked, c.sampling(), c.seed)
         unlabelled = runtime.on_main(lambda: storage.read_examples(completions))

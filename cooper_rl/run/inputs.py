@@ -174,7 +174,7 @@ def short_enough(c: config.Config, policy: grpo.LanguageModel, problems: list[Pr
 
 def to_evaluate(c: config.Config, policy: grpo.LanguageModel, held_out: list[Problem]) -> list[Problem]:
     held_out = short_enough(c, policy, held_out, "held-out")
-    return runtime.keyed_rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
+    return runtime.rng("held out").sample(held_out, min(len(held_out), c.eval_problems))
 
 
 def held_out_of(out: Path, policy: grpo.LanguageModel) -> list[Problem]:

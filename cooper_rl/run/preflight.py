@@ -97,9 +97,9 @@ class Preflight:
     def sample(self) -> list[cooper.Example]:
         """Completions of training problems, with the rule's labels. It draws no random number that training uses."""
         run, c = self.run, self.run.config
-        order = runtime.keyed_rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
+        order = runtime.rng("trial").sample(run.problems, min(len(run.problems), SAMPLE_PROBLEMS))
         problems = [order[i % len(order)] for i in range(SAMPLE_PROBLEMS)]
-        seed = runtime.keyed_rng(c.seed, "trial", runtime.rank()).getrandbits(63)
+        seed = runtime.rng(c.seed, "trial", runtime.rank()).getrandbits(63)
         with runtime.failing_together():
             mine = models.sample_examples(run.policy, runtime.my_share(problems), SAMPLE_SIZE, c.sampling(), seed)
             mine = [replace(example, label=run.rule.label(example)) for example in mine]
@@ -111,7 +111,7 @@ class Preflight:
         positives = list(dict.fromkeys(example for example in self.sample if example.label and example.finished))
         if not positives or run.config.source_of_negatives not in ("assistant", "editor"):
             return  # nothing can be tried yet. A step with no pairs gives its own warning
-        source, rng = run.negative_source(rollouts=[]), runtime.keyed_rng("trial", runtime.rank())
+        source, rng = run.negative_source(rollouts=[]), runtime.rng("trial", runtime.rank())
         tried = runtime.my_share([positives[i % len(positives)] for i in range(TRIED)])
         with runtime.failing_together():
             mine = write_negatives(source, tried, rng, run.rule, run.judge)

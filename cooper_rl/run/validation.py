@@ -20,7 +20,7 @@ def completions(
     lm: grpo.LanguageModel, problems: Sequence[Problem], samples: int, sampling: grpo.Sampling, seed: int
 ) -> list[list[Example]]:
     """For each problem, its completions. The ranks share the work, and each gets all results."""
-    seed = runtime.keyed_rng(seed, "eval", runtime.rank()).getrandbits(63)
+    seed = runtime.rng(seed, "eval", runtime.rank()).getrandbits(63)
 
     def sample(mine: list[Problem]) -> list[list[Example]]:
         examples = models.sample_examples(lm, mine, samples, sampling, seed)
