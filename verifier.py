@@ -264,15 +264,16 @@ def must_stand(text: str, statement: Statement) -> None:
     stated = {*patterns.NUMBER.findall(conclusion[1])} if conclusion else set()
     if stated and patterns.NUMBER.fullmatch(answer) and answer not in stated:
         raise Unsure("the text goes on to another conclusion")
-    is_a_part = patterns.BOX_IS_A_PART.search(f"{before}\0{after[:CONTEXT]}")
-    if text[start] == "\\" and (is_a_part or not box_stands_alone(before, after[:CONTEXT])):
+    if text[start] != "\\":  # the remaining checks are for a boxed answer
+        return
+    if patterns.BOX_IS_A_PART.search(f"{before}\0{after[:CONTEXT]}") or not box_stands_alone(before, after[:CONTEXT]):
         raise Unsure("the box is part of something else")
-    if text[start] == "\\" and works_on_to_another_value(answer, after):
+    if works_on_to_another_value(answer, after):
         raise Unsure("the box is in the working, and a later total differs")
 
 
 def works_on_to_another_value(answer: str, after: str) -> bool:
-    """After a box, does the text end in a sentence like "In all she pays 12 + 30 = 42", with another number?"""
+    """Does the completion go on after its boxed answer to state another number, as in "The total is 12 + 30 = 42"?"""
     own_sentence, *later = patterns.SENTENCE_END.split(after.partition("```")[0])  # code is no statement
     if re.search(r"\d[-+*/×\\a-z ]{1,9}\d+ ?=", own_sentence[:MAX_ANSWER]):  # "(12), and 12 + 30 = 42"
         later = [own_sentence, *later]

@@ -57,12 +57,12 @@ SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!\.)\.(?=\s|$)|(?<=[a-z])!|[\n。]")
 
 _VERBS = "equal get give yield make need take pay cost earn save spend use buy sell own find obtain leave receive"
 _VERBS += " weigh measure contain hold travel walk run read eat win score remain become total require produce"
-# A verb that states a value: "is", "pays", "simplifies to"
+# A verb with which a completion states its answer, such as "is", "costs" or "simplifies to"
 STATES = r"\b(?:is|are|was|were|be|has|have|had|got|made|took|paid|spent|bought|sold|ate|won|found|left|ran|it's"
 STATES += rf"|(?:{_VERBS.replace(' ', '|')})(?:s|d|ed)?|total of|(?:equal|equivalent|simplifies|evaluates) to)\b"
 # Words between that verb and the value: "(is) therefore exactly (42)"
 SOFTENERS = r"(?: (?:about|approximately|exactly|just|only|simply|indeed|also|still|now|then|thus|therefore|us))*"
-# The end of the text before a box: "x =", "she pays", "a radius of", "So Frank answered"
+# Text that introduces a boxed answer, such as "x =", "the ticket costs" or "a radius of"
 LEADS_TO_BOX = re.compile(
     rf"(\A|[\n.?=:,;≈→⇒]|\\(approx|simeq|implies|[rR]ightarrow|Longrightarrow|to|equiv|therefore|in)|{STATES}{SOFTENERS}"
     r"|\b(so|thus|hence|therefore|and|or|of|in|at|to|by|as|for|on|with|after|namely|answer|option|choice|result"
